@@ -1,0 +1,186 @@
+// Package kube connects Culvert to the apiserver: it builds the client and
+// keeps trimmed copies of the objects that Culvert reads.
+package kube
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math"
+	"reflect"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+)
+
+// Object is a pointer to an API type, such as *corev1.Node.
+type Object interface {
+	runtime.Object
+	metav1.Object
+}
+
+// Lister is the reading half of a typed client, such as client.CoreV1().Nodes().
+type Lister[L runtime.Object] interface {
+	List(context.Context, metav1.ListOptions) (L, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+}
+
+// Selection narrows a mirror. The zero value selects everything.
+type Selection struct{ Labels, Fields string }
+
+// Named selects the one object of that name.
+func Named(name string) Selection { return Selection{Fields: "metadata.name=" + name} }
+
+// Mirror holds a trimmed value for each selected object, keyed by name, or by
+// "namespace/name". It keeps its last contents while the apiserver is away.
+//
+// Unlike an informer it catches up within seconds of the apiserver's return,
+// and says nothing of updates that leave the trimmed value as it was.
+type Mirror[V any] struct {
+	source  cache.ListerWatcher
+	example runtime.Object
+	trim    func(Object) V
+	changed func(key string)
+	synced  chan struct{}
+
+	mu     sync.RWMutex
+	values map[string]V
+	listed bool
+}
+
+// NewMirror returns a mirror that is empty until it runs. It calls changed,
+// which must not block, after a key was added, altered or deleted, and with an
+// empty key once the first list is in.
+func NewMirror[T Object, L runtime.Object, V any](client Lister[L], selection Selection, trim func(T) V, changed func(key string)) *Mirror[V] {
+	narrow := func(options metav1.ListOptions) metav1.ListOptions {
+		options.LabelSelector, options.FieldSelector = selection.Labels, selection.Fields
+		return options
+	}
+	var example T
+	return &Mirror[V]{
+		source: listThenWatch{&cache.ListWatch{
+			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+				return client.List(ctx, narrow(options))
+			},
+			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+				return client.Watch(ctx, narrow(options))
+			},
+		}},
+		example: example,
+		trim:    func(object Object) V { return trim(object.(T)) }, //nolint:errcheck,forcetypeassert // The reflector passes only T.
+		changed: changed,
+		synced:  make(chan struct{}),
+		values:  map[string]V{},
+	}
+}
+
+// listThenWatch turns streaming lists off: older apiservers and etcds lack them.
+type listThenWatch struct{ *cache.ListWatch }
+
+func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
+
+// Run keeps the mirror current until ctx ends. Call it once.
+func (m *Mirror[V]) Run(ctx context.Context) {
+	cache.NewReflectorWithOptions(m.source, m.example, store[V]{m}, cache.ReflectorOptions{
+		Name:    fmt.Sprintf("%T", m.example),
+		Backoff: &wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: time.Second, Steps: math.MaxInt32},
+	}).RunWithContext(ctx)
+}
+
+// Synced is closed once the first list is in.
+func (m *Mirror[V]) Synced() <-chan struct{} { return m.synced }
+
+// HasSynced reports whether the first list is in.
+func (m *Mirror[V]) HasSynced() bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.listed
+}
+
+// Get returns the value for a key.
+func (m *Mirror[V]) Get(key string) (V, bool) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	value, ok := m.values[key]
+	return value, ok
+}
+
+// Snapshot returns a shallow copy of the contents.
+func (m *Mirror[V]) Snapshot() map[string]V {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return maps.Clone(m.values)
+}
+
+// store is the mirror as its reflector sees it. Only that one goroutine writes.
+type store[V any] struct{ *Mirror[V] }
+
+func (s store[V]) entry(item any) (string, V) {
+	object := item.(Object) //nolint:errcheck,forcetypeassert // The reflector passes only T.
+	return cache.MetaObjectToName(object).String(), s.trim(object)
+}
+
+func (s store[V]) holds(key string, value V) bool {
+	old, ok := s.Get(key)
+	return ok && reflect.DeepEqual(old, value)
+}
+
+func (s store[V]) Add(item any) error { return s.Update(item) }
+
+func (s store[V]) Update(item any) error {
+	key, value := s.entry(item)
+	if s.holds(key, value) {
+		return nil
+	}
+	s.mu.Lock()
+	s.values[key] = value
+	s.mu.Unlock()
+	s.changed(key)
+	return nil
+}
+
+func (s store[V]) Delete(item any) error {
+	key, _ := s.entry(item)
+	s.mu.Lock()
+	delete(s.values, key)
+	s.mu.Unlock()
+	s.changed(key)
+	return nil
+}
+
+func (s store[V]) Replace(items []any, _ string) error {
+	values := make(map[string]V, len(items))
+	var differing []string
+	for _, item := range items {
+		key, value := s.entry(item)
+		values[key] = value
+		if !s.holds(key, value) {
+			differing = append(differing, key)
+		}
+	}
+
+	s.mu.Lock()
+	for key := range s.values {
+		if _, kept := values[key]; !kept {
+			differing = append(differing, key)
+		}
+	}
+	if !s.listed {
+		close(s.synced)
+		differing = append(differing, "")
+	}
+	s.values, s.listed = values, true
+	s.mu.Unlock()
+
+	for _, key := range differing {
+		s.changed(key)
+	}
+	return nil
+}
+
+func (store[V]) Resync() error { return nil }
