@@ -1,0 +1,158 @@
+// Package door turns a caller's connection into a request for a node and a
+// port, and either carries it along the path that a Router opens or refuses it
+// in the caller's own protocol.
+//
+// The address, name and CONNECT doors pass the caller's bytes on unchanged; TLS
+// is ended only in order to refuse. A connection that breaks ends in a reset,
+// never in what looks like the end of the data.
+//
+// Each Serve method blocks until its listener is closed and its connections
+// have ended. When the context ends, it closes the listener and aborts them. If
+// the listener is closed first, they go on until the context ends.
+package door
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/refusal"
+)
+
+// Kind names a door in logs and metrics.
+type Kind string
+
+// The doors.
+const (
+	ByAddress Kind = "address"
+	ByName    Kind = "name"
+	PlainHTTP Kind = "http"
+	Connect   Kind = "connect"
+)
+
+const (
+	defaultHandshakeTimeout = 10 * time.Second
+	defaultMaxHeaderBytes   = 64 << 10
+)
+
+// Request is what a caller asked for.
+type Request struct {
+	Door   Kind
+	Source netip.AddrPort
+	// Host is a name in the caller's spelling, or an address without brackets.
+	// It is printable ASCII without spaces, at most 253 bytes.
+	Host string
+	Port uint16
+}
+
+// Router finds the way to a target. It logs, counts and audits each request.
+type Router interface {
+	// Open does not wait for the far end. Its errors are *refusal.Error.
+	Open(context.Context, Request) (Path, error)
+}
+
+// Path is one connection to a target. Write works before Ready. The door calls
+// Close exactly once, and may do so while other calls are blocked, to end them.
+type Path interface {
+	io.ReadWriteCloser
+	// Ready waits, for a bounded time, until the target has accepted the
+	// connection. Its error is a *refusal.Error.
+	Ready(context.Context) error
+	// Join copies both ways until both have ended, and closes caller.
+	Join(caller net.Conn) error
+}
+
+// Doors serves any number of listeners. Set its fields before the first use.
+type Doors struct {
+	Router Router
+	// Gate bounds the connections that have not yet named a target.
+	Gate *inbound.Gate
+	// HandshakeTimeout bounds the time to name a target, and to take a refusal.
+	HandshakeTimeout time.Duration
+	MaxHeaderBytes   int
+	// Rejected, if set, hears of callers that never reached the Router.
+	Rejected func(Kind, netip.AddrPort, *refusal.Error)
+
+	setUp   sync.Once
+	refuser *refuser
+}
+
+// caller is one accepted connection.
+type caller struct {
+	conn   net.Conn
+	door   Kind
+	source netip.AddrPort
+	// read holds the bytes taken from conn that a refusal must see again.
+	read []byte
+}
+
+func (c *caller) request(host string, port uint16) Request {
+	return Request{Door: c.door, Source: c.source, Host: host, Port: port}
+}
+
+// serve owns each connection: it is closed when handle returns, and reset when
+// ctx ends.
+func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle func(context.Context, *caller)) error {
+	d.setUp.Do(func() { d.refuser = newRefuser(d.handshakeTimeout(), d.maxHeaderBytes()) })
+	return inbound.Serve(ctx, l, func(ctx context.Context, conn net.Conn) {
+		defer context.AfterFunc(ctx, func() { inbound.Reset(conn) })()
+		handle(ctx, &caller{conn: conn, door: door, source: inbound.Source(conn)})
+		_ = conn.Close()
+	})
+}
+
+// identify runs read, which takes the caller's first message into c.read,
+// inside the gate and under the handshake deadline. If that fails it returns
+// false, with a refusal unless the caller merely came and went, as probes do.
+func (d *Doors) identify(c *caller, read func() error) (why *refusal.Error, ok bool) {
+	leave, err := d.Gate.Enter(c.source.Addr())
+	if err != nil {
+		return d.reject(c, refusal.From(err)), false
+	}
+	defer leave()
+
+	_ = c.conn.SetDeadline(time.Now().Add(d.handshakeTimeout()))
+	err = read()
+	_ = c.conn.SetDeadline(time.Time{})
+	switch {
+	case err == nil:
+		return nil, true
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		why = refusal.New(refusal.Limit, "", "the caller named no target within %s (--handshake-timeout)", d.handshakeTimeout())
+	case errors.Is(err, inbound.ErrTooLarge) && c.door != ByName:
+		why = refusal.New(refusal.Limit, "", "the request's header is over %d bytes (--max-header-bytes)", d.maxHeaderBytes())
+	case len(c.read) == 0:
+		return nil, false
+	default:
+		why = refusal.New(refusal.BadRequest, "", "%v; check the scheme and the port", err)
+	}
+	return d.reject(c, why), false
+}
+
+// reject reports a refusal that the Router does not know of, and returns it.
+func (d *Doors) reject(c *caller, why *refusal.Error) *refusal.Error {
+	if d.Rejected != nil {
+		d.Rejected(c.door, c.source, why)
+	}
+	return why
+}
+
+func (d *Doors) handshakeTimeout() time.Duration {
+	if d.HandshakeTimeout > 0 {
+		return d.HandshakeTimeout
+	}
+	return defaultHandshakeTimeout
+}
+
+func (d *Doors) maxHeaderBytes() int {
+	if d.MaxHeaderBytes > 0 {
+		return d.MaxHeaderBytes
+	}
+	return defaultMaxHeaderBytes
+}

@@ -1,0 +1,114 @@
+package door
+
+import (
+	"context"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/refusal"
+)
+
+// idleTimeout outlasts Prometheus's five minutes, so that the caller closes first.
+const idleTimeout = 6 * time.Minute
+
+// ServePlain serves plain HTTP/1. Callers reuse a connection for several nodes,
+// so each request is routed by itself and gets a path of its own.
+func (d *Doors) ServePlain(ctx context.Context, l net.Listener) error {
+	return d.serve(ctx, l, PlainHTTP, func(ctx context.Context, c *caller) {
+		head, why := d.readHead(c)
+		if why != nil {
+			d.refuser.refuse(ctx, c, inbound.Local(c.conn).Addr().String(), why)
+		}
+		if head.Request != nil {
+			d.serveRequests(ctx, c)
+		}
+	})
+}
+
+// serveRequests lends the connection to net/http until it is closed, or until
+// the handler that took it over has returned.
+func (d *Doors) serveRequests(ctx context.Context, c *caller) {
+	l := &loan{conn: inbound.Replay(c.conn, c.read), address: c.conn.LocalAddr(), returned: make(chan struct{})}
+	c.read = nil
+	giveBack := sync.OnceFunc(func() { close(l.returned) })
+	var hijacked bool // Only the connection's goroutine uses it.
+	server := &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			defer func() {
+				if hijacked {
+					giveBack()
+				}
+			}()
+			d.serveRequest(c, w, r)
+		}),
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			if state == http.StateHijacked {
+				hijacked = true
+			} else if state == http.StateClosed {
+				giveBack()
+			}
+		},
+		BaseContext:                  func(net.Listener) context.Context { return ctx },
+		ReadHeaderTimeout:            d.handshakeTimeout(),
+		IdleTimeout:                  idleTimeout,
+		MaxHeaderBytes:               d.maxHeaderBytes(),
+		DisableGeneralOptionsHandler: true,
+	}
+	_ = server.Serve(l) // Always net.ErrClosed.
+}
+
+func (d *Doors) serveRequest(c *caller, w http.ResponseWriter, r *http.Request) {
+	host, port, why := plainTarget(r)
+	if why != nil {
+		writeRefusal(w, d.reject(c, why))
+		return
+	}
+	path, err := d.Router.Open(r.Context(), c.request(host, port))
+	if err != nil {
+		writeRefusal(w, refusal.From(err))
+		return
+	}
+	e := &exchange{
+		caller:         c.conn,
+		host:           host,
+		port:           port,
+		path:           path,
+		closePath:      sync.OnceFunc(func() { _ = path.Close() }),
+		maxHeaderBytes: d.maxHeaderBytes(),
+	}
+	e.run(w, r)
+}
+
+func writeRefusal(w http.ResponseWriter, why *refusal.Error) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(http.StatusInternalServerError)
+	_, _ = w.Write(statusBody(http.StatusInternalServerError, why))
+}
+
+// silent is for the proxy's complaints about broken paths, which the Router reports.
+func silent() *log.Logger { return log.New(io.Discard, "", 0) }
+
+// loan is a listener with one connection. The second Accept fails once that
+// connection is returned.
+type loan struct {
+	conn     net.Conn
+	address  net.Addr
+	returned chan struct{}
+}
+
+func (l *loan) Accept() (net.Conn, error) {
+	if conn := l.conn; conn != nil {
+		l.conn = nil
+		return conn, nil
+	}
+	<-l.returned
+	return nil, net.ErrClosed
+}
+
+func (l *loan) Close() error   { return nil }
+func (l *loan) Addr() net.Addr { return l.address }
