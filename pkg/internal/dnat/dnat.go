@@ -1,0 +1,162 @@
+// Package dnat steers connections bound for edge nodes into the tunnel server.
+//
+// Each sync compares the kernel with the wanted state and replaces whatever
+// differs in one step, so a restart or a hand-deleted rule needs no special
+// case. The package owns the nat chain CULVERT, the rules that jump to it and
+// the ipsets named culvert-v4 and culvert-v6. It changes no other rule or set.
+package dnat
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+)
+
+const (
+	defaultResync = 10 * time.Second
+	firstRetry    = 250 * time.Millisecond
+)
+
+// Options configure an Interceptor.
+type Options struct {
+	Backend  Backend
+	DoorPort uint16        // where the by-address door listens, on every address
+	Resync   time.Duration // how soon outside changes are undone; 10 s if zero
+}
+
+// Interceptor keeps the host's rules in step with a list of addresses and ports.
+type Interceptor struct {
+	resync time.Duration
+	wake   chan struct{} // holds at most one request, so bursts merge; never closed
+	syncer syncer        // Run's alone
+
+	mu      sync.Mutex
+	wanted  *capture // nil until the first Set
+	problem error
+}
+
+// capture is the traffic to intercept: TCP to any of the addresses on any of
+// the ports. It does not change once made.
+type capture struct {
+	addresses []netip.Addr
+	ports     []uint16 // sorted
+}
+
+// New returns an Interceptor that has not touched the kernel yet.
+func New(opts Options) *Interceptor {
+	if opts.Resync <= 0 {
+		opts.Resync = defaultResync
+	}
+	return &Interceptor{
+		resync:  opts.Resync,
+		wake:    make(chan struct{}, 1),
+		syncer:  syncer{choice: opts.Backend, doorPort: opts.DoorPort},
+		problem: errors.New("the interception rules are not written yet"),
+	}
+}
+
+// Set replaces what is captured, without waiting for the kernel. Loopback,
+// link-local and multicast addresses and the host's own are left out.
+func (i *Interceptor) Set(addresses []netip.Addr, ports []uint16) {
+	wanted := &capture{
+		addresses: slices.Clone(addresses),
+		ports:     slices.Compact(slices.Sorted(slices.Values(ports))),
+	}
+	i.mu.Lock()
+	previous := i.wanted
+	i.wanted = wanted
+	i.mu.Unlock()
+	if previous != nil && slices.Equal(previous.addresses, wanted.addresses) && slices.Equal(previous.ports, wanted.ports) {
+		return
+	}
+	select {
+	case i.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Ready returns nil if the latest sync succeeded, and else why it did not.
+func (i *Interceptor) Ready() error {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.problem
+}
+
+// Run syncs until ctx ends. It writes nothing before the first Set, so that a
+// predecessor's rules hold until the nodes are known, and it leaves the rules
+// in place on return. Call it once.
+func (i *Interceptor) Run(ctx context.Context) {
+	var due <-chan time.Time
+	retry := firstRetry
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-i.wake:
+		case <-due:
+		}
+		i.mu.Lock()
+		wanted := i.wanted
+		i.mu.Unlock()
+
+		err := i.syncer.sync(ctx, wanted)
+		if ctx.Err() != nil {
+			return
+		}
+		i.report(ctx, err)
+		if err == nil {
+			due, retry = time.After(i.resync), firstRetry
+		} else {
+			retry = min(retry, i.resync)
+			due, retry = time.After(retry), 2*retry
+		}
+	}
+}
+
+func (i *Interceptor) report(ctx context.Context, err error) {
+	if err != nil {
+		err = fmt.Errorf("cannot write the interception rules: %w; that takes uid 0, NET_ADMIN, NET_RAW and a "+
+			"kernel with ipset and iptables NAT; by-name mode does without them (--intercept=false)", err)
+	}
+	i.mu.Lock()
+	previous := i.problem
+	i.problem = err
+	i.mu.Unlock()
+
+	log := klog.FromContext(ctx)
+	switch {
+	case err == nil && previous != nil:
+		log.Info("Interception rules are in place", "backend", i.syncer.settled)
+	case err != nil && (previous == nil || previous.Error() != err.Error()):
+		log.Error(err, "Interception is not ready; retrying")
+	}
+}
+
+// Cleanup removes Culvert's rules, chains and sets from both backends and both
+// address families. It is safe to repeat. Stop any Interceptor first.
+func Cleanup(ctx context.Context) error {
+	var (
+		programs programs
+		problems []error
+	)
+	for _, f := range families() {
+		for _, backend := range []Backend{NFT, Legacy} {
+			problems = append(problems, programs.removeRules(ctx, backend, f))
+		}
+	}
+	if errors.Join(problems...) == nil { // The kernel keeps a set that a rule refers to.
+		for _, f := range families() {
+			problems = append(problems, destroySets(ctx, f))
+		}
+	}
+	if err := errors.Join(problems...); err != nil {
+		return fmt.Errorf("cannot remove the interception rules (that takes uid 0, NET_ADMIN and NET_RAW): %w", err)
+	}
+	return nil
+}

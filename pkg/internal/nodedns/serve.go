@@ -1,0 +1,135 @@
+package nodedns
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/miekg/dns"
+	"golang.org/x/net/netutil"
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	maxConnections = 1024
+	writeTimeout   = 2 * time.Second
+	acceptPause    = 50 * time.Millisecond
+)
+
+// Serve answers on both sockets until ctx ends, which gives nil, or one of them
+// fails. On return they are closed and no goroutine is left. Call it once.
+//
+// On a wildcard address udp must be a *net.UDPConn, for replies to leave from
+// the address that the query was sent to.
+func (s *Server) Serve(ctx context.Context, udp net.PacketConn, tcp net.Listener) error {
+	defer s.forwarder.running.Wait()
+	defer udp.Close()
+	defer tcp.Close()
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		return run(ctx, &dns.Server{
+			PacketConn:     udp,
+			UDPSize:        dns.DefaultMsgSize,
+			Handler:        s.handler(ctx, false),
+			DecorateReader: func(r dns.Reader) dns.Reader { return fencedReader{r, s.admits} },
+		})
+	})
+	group.Go(func() error {
+		return run(ctx, &dns.Server{
+			Listener: netutil.LimitListener(fencedListener{tcp, s.admits}, maxConnections),
+			Handler:  s.handler(ctx, true),
+		})
+	})
+	return group.Wait()
+}
+
+func run(ctx context.Context, server *dns.Server) error {
+	// Shutdown does nothing to a server that has not started.
+	server.NotifyStartedFunc = func() { context.AfterFunc(ctx, func() { _ = server.Shutdown() }) }
+	if err := server.ActivateAndServe(); err != nil && ctx.Err() == nil {
+		return fmt.Errorf("serving DNS: %w", err)
+	}
+	return nil
+}
+
+func (s *Server) handler(ctx context.Context, overTCP bool) dns.HandlerFunc {
+	return func(w dns.ResponseWriter, query *dns.Msg) {
+		if err := w.WriteMsg(s.respond(ctx, query, overTCP)); err != nil && overTCP {
+			_ = w.Close()
+		}
+	}
+}
+
+func (s *Server) admits(source net.Addr) bool {
+	ip, ok := source.(interface{ AddrPort() netip.AddrPort })
+	if ok && s.opts.Allow(ip.AddrPort().Addr().Unmap().WithZone("")) {
+		return true
+	}
+	s.opts.Observe(outcomeDenied)
+	return false
+}
+
+// fencedReader drops other sources' datagrams before they are parsed, so that
+// not even an error goes back to them.
+type fencedReader struct {
+	dns.Reader
+	admits func(net.Addr) bool
+}
+
+func (r fencedReader) ReadUDP(conn *net.UDPConn, timeout time.Duration) ([]byte, *dns.SessionUDP, error) {
+	for {
+		datagram, session, err := r.Reader.ReadUDP(conn, timeout)
+		if err != nil || r.admits(session.RemoteAddr()) {
+			return datagram, session, err
+		}
+	}
+}
+
+func (r fencedReader) ReadPacketConn(conn net.PacketConn, timeout time.Duration) ([]byte, net.Addr, error) {
+	reader, ok := r.Reader.(dns.PacketConnReader)
+	if !ok {
+		return nil, nil, errors.ErrUnsupported
+	}
+	for {
+		datagram, source, err := reader.ReadPacketConn(conn, timeout)
+		if err != nil || r.admits(source) {
+			return datagram, source, err
+		}
+	}
+}
+
+// fencedListener closes other sources' connections at once.
+type fencedListener struct {
+	net.Listener
+	admits func(net.Addr) bool
+}
+
+func (l fencedListener) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil {
+			if !errors.Is(err, net.ErrClosed) {
+				time.Sleep(acceptPause) // Out of descriptors, the DNS library would retry in a tight loop.
+			}
+			return nil, err
+		}
+		if l.admits(conn.RemoteAddr()) {
+			return timedConn{conn}, nil
+		}
+		_ = conn.Close()
+	}
+}
+
+// timedConn limits writes. The DNS library limits only reads.
+type timedConn struct{ net.Conn }
+
+func (c timedConn) Write(p []byte) (int, error) {
+	if err := c.SetWriteDeadline(time.Now().Add(writeTimeout)); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(p)
+}
