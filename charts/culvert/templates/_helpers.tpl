@@ -1,0 +1,115 @@
+{{/*
+No object is named after the release. The programs look each other up by fixed
+names, and two installations would fight over signers and iptables chains: with
+fixed cluster-wide names, Helm refuses the second.
+*/}}
+
+{{/* Takes the component's name. */}}
+{{- define "culvert.labels" -}}
+app.kubernetes.io/name: culvert
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Takes (root, name, component). */}}
+{{- define "culvert.metadata" -}}
+name: {{ index . 1 }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels:
+  {{- include "culvert.labels" (last .) | nindent 2 }}
+{{- end }}
+
+{{/* Turns a list, one item or a comma-separated string into "a,b,c". */}}
+{{- define "culvert.csv" -}}
+{{- $items := list }}
+{{- range kindIs "slice" . | ternary . (list .) }}
+  {{- range toString . | splitList "," }}
+    {{- $items = append $items (trim .) }}
+  {{- end }}
+{{- end }}
+{{- $items | compact | uniq | join "," }}
+{{- end }}
+
+{{/*
+Turns a map of flags into container arguments, leaving out empty ones. "$" is
+doubled so that the kubelet does not read a user's text as a variable.
+*/}}
+{{- define "culvert.flags" -}}
+{{- range $name, $value := . }}
+  {{- with include "culvert.csv" $value }}
+- {{ printf "--%s=%s" $name . | replace "$" "$$" | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Non-empty if the cluster is at least the given version. Takes (root, "1.30"). */}}
+{{- define "culvert.since" -}}
+{{- if semverCompare (printf ">=%s.0-0" (last .)) (first .).Capabilities.KubeVersion.Version }}true{{ end }}
+{{- end }}
+
+{{/* Non-empty if the server writes iptables rules. */}}
+{{- define "culvert.intercepts" -}}
+{{- if and .Values.intercept.enabled (eq .Values.server.kind "DaemonSet") }}true{{ end }}
+{{- end }}
+
+{{/* The field with a host-network pod's addresses. Only hostIPs follows a node that moves. */}}
+{{- define "culvert.hostIPsField" -}}
+{{- include "culvert.since" (list . "1.30") | empty | ternary "status.podIPs" "status.hostIPs" }}
+{{- end }}
+
+{{/* GOMEMLIMIT for the given resources, so that Go collects before the kernel kills. */}}
+{{- define "culvert.memoryLimitEnv" -}}
+{{- with dig "limits" "memory" "" . }}
+  {{- $text := kindIs "string" . | ternary . (int64 . | toString) }}
+  {{- $number := regexFind "^[0-9.]+" $text }}
+  {{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+  {{- with mulf $number (get $units (trimPrefix $number $text)) 0.75 | int64 -}}
+- name: GOMEMLIMIT
+  value: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What the pods of both sides have in common. */}}
+{{- define "culvert.podSpec" -}}
+# Cluster DNS may be out of reach, or may itself be waiting for the tunnel.
+dnsPolicy: Default
+enableServiceLinks: false
+{{- with include "culvert.csv" .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range splitList "," . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A container's security context. Takes the capabilities it needs; with none it is not root. */}}
+{{- define "culvert.securityContext" -}}
+{{- $id := empty . | ternary 65532 0 -}}
+runAsNonRoot: {{ empty . }}
+runAsUser: {{ $id }}
+runAsGroup: {{ $id }}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+seccompProfile:
+  type: RuntimeDefault
+capabilities:
+  drop: [ALL]
+  {{- with . }}
+  add: [{{ join ", " . }}]
+  {{- end }}
+{{- end }}
+
+{{- define "culvert.portsVolume" -}}
+- name: ports
+  configMap:
+    name: {{ .Values.ports.existingConfigMap | default "culvert-ports" | quote }}
+    # Without the ConfigMap, the kubelet's port still works.
+    optional: true
+{{- end }}
+
+{{/* Keeps a host's callers on the replica beside them, so that a dead host elsewhere costs nothing. */}}
+{{- define "culvert.preferSameNode" -}}
+{{- if include "culvert.since" (list . "1.34") -}}
+trafficDistribution: PreferSameNode
+{{- end }}
+{{- end }}

@@ -1,0 +1,103 @@
+{{/* Refuses a non-empty string that does not match. Takes (name, value, pattern, what is wanted). */}}
+{{- define "culvert.check" -}}
+{{- $value := index . 1 }}
+{{- if and $value (not (regexMatch (printf "^(?:%s)$" (index . 2)) $value)) }}
+  {{- fail (printf "%s: %q is not %s" (first .) (regexReplaceAll `[^/]*@` $value "...@") (last .)) }}
+{{- end }}
+{{- end }}
+
+{{/* The same for each item of a list. */}}
+{{- define "culvert.checkEach" -}}
+{{- range include "culvert.csv" (index . 1) | splitList "," }}
+  {{- include "culvert.check" (list (first $) . (index $ 2) (last $)) }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (name, value, least number of seconds). */}}
+{{- define "culvert.checkDuration" -}}
+{{- $value := index . 1 }}
+{{- include "culvert.check" (list (first .) $value `(?:[0-9]+(?:\.[0-9]+)?(?:h|m|s|ms))+` "a duration in h, m or s, such as 720h or 90s") }}
+{{- $start := toDate "2006" "2000" }}
+{{- if lt (sub (dateModify $value $start | unixEpoch) (unixEpoch $start)) (last .) }}
+  {{- fail (printf "%s: %q is out of range; the least is %ds" (first .) $value (last .)) }}
+{{- end }}
+{{- end }}
+
+{{- define "culvert.validateSyntax" -}}
+{{- $port := `(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])` }}
+{{- $octet := `(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])` }}
+{{- $v4 := printf `%[1]s(?:\.%[1]s){3}` $octet }}
+{{- $v6 := printf `(?:[0-9A-Fa-f]{0,4}:){2,7}(?:[0-9A-Fa-f]{0,4}|%s)` $v4 }}
+{{- $ip := printf `%s|%s` $v4 $v6 }}
+{{- $cidr := printf `%s/(?:3[0-2]|[12]?[0-9])|%s/(?:12[0-8]|1[01][0-9]|[1-9]?[0-9])` $v4 $v6 }}
+{{- $object := `[a-z0-9](?:[-a-z0-9.]{0,251}[a-z0-9])?` }}
+{{- $endpoint := printf `(?:[A-Za-z0-9][-A-Za-z0-9_.]*|\[%s\])(?::%s)?` $v6 $port }}
+{{- $path := `(?:/[^\s"#]*)?` }}
+{{- $tag := `\w[-\w.]{0,127}` }}
+{{- with .Values }}
+  {{- include "culvert.check" (list "image.registry" (required "image.registry: must not be empty" .image.registry) (printf `%s(?:/[-a-z0-9_.]+)*/?` $endpoint) "a registry with an optional path, such as registry.example.com/edge") }}
+  {{- include "culvert.check" (list "image.tag" .image.tag $tag "an image tag") }}
+  {{- include "culvert.checkEach" (list "image.pullSecrets" .image.pullSecrets $object "a Secret's name") }}
+  {{- include "culvert.checkEach" (list "server.address" .server.address (printf `%[1]s|%[2]s|wss?://%[1]s%[3]s` $endpoint $v6 $path) "host, host:port, [IPv6]:port or wss://host/path") }}
+  {{- include "culvert.check" (list "server.priorityClassName" .server.priorityClassName $object "a PriorityClass's name") }}
+  {{- include "culvert.check" (list "agent.priorityClassName" .agent.priorityClassName $object "a PriorityClass's name") }}
+  {{- include "culvert.check" (list "agent.apiServer" .agent.apiServer (printf `(?:https://)?%s%s|%s` $endpoint $path $v6) "host:port or https://host:port") }}
+  {{- include "culvert.check" (list "agent.imageTag" .agent.imageTag $tag "an image tag") }}
+  {{- include "culvert.check" (list "agent.maxUnavailable" (toString .agent.maxUnavailable | default "0") `[1-9][0-9]*|(?:100|[1-9][0-9]?)%` "a positive number or a percentage from 1% to 100%") }}
+  {{- /* The directory is given to the agent's user, so /var/lib by mistake would do harm. */}}
+  {{- include "culvert.check" (list "agent.stateHostPath" .agent.stateHostPath `(?:/\w[-\w.]*)*/[-\w.]*culvert[-\w.]*(?:/\w[-\w.]*)*/?` "an absolute path with \"culvert\" in it, such as /var/lib/culvert-agent; the agent becomes the directory's owner") }}
+  {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60) }}
+  {{- include "culvert.check" (list "certificates.caSecret" .certificates.caSecret $object "a Secret's name") }}
+  {{- include "culvert.checkEach" (list "certificates.revokedNodes" .certificates.revokedNodes $object "a Node's name") }}
+  {{- include "culvert.check" (list "dns.clusterIP" .dns.clusterIP $ip "an IP address") }}
+  {{- include "culvert.checkEach" (list "dns.answer" .dns.answer $ip "an IP address") }}
+  {{- include "culvert.checkEach" (list "dns.upstream" .dns.upstream (printf `%s|(?:%s|\[%s\]):%s` $ip $v4 $v6 $port) "IP or IP:port") }}
+  {{- include "culvert.check" (list "dns.clusterDomain" .dns.clusterDomain (printf `%s\.?` $object) "a domain name") }}
+  {{- range $name, $ports := pick .ports "http" "https" "localhost" }}
+    {{- include "culvert.checkEach" (list (print "ports." $name) $ports $port "a port from 1 to 65535") }}
+  {{- end }}
+  {{- include "culvert.check" (list "ports.existingConfigMap" .ports.existingConfigMap $object "a ConfigMap's name") }}
+  {{- range $name, $sources := .allowedSources }}
+    {{- include "culvert.checkEach" (list (print "allowedSources." $name) $sources $cidr "a CIDR, such as 10.0.0.0/8") }}
+  {{- end }}
+  {{- include "culvert.checkDuration" (list "limits.handshakeTimeout" .limits.handshakeTimeout 1) }}
+{{- end }}
+{{- end }}
+
+{{/* Values that are fine alone, but would install something that cannot work. */}}
+{{- define "culvert.validateCombinations" -}}
+{{- $server := .Values.server }}
+{{- $taken := dict }}
+{{- range $name, $port := $server.listen }}
+  {{- with get $taken (toString $port) }}
+    {{- fail (printf "server.listen.%s: port %v is already server.listen.%s" $name $port .) }}
+  {{- end }}
+  {{- $_ := set $taken (toString $port) $name }}
+  {{- if and (eq $server.kind "Deployment") (lt (int $port) 1024) }}
+    {{- fail (printf "server.listen.%s: a Deployment is unprivileged and cannot listen on port %v; set server.service.port for the port that agents dial" $name $port) }}
+  {{- else if and (eq $server.kind "DaemonSet") (eq (int $port) (int $.Values.ports.kubelet)) }}
+    {{- fail (printf "server.listen.%s: port %v is the kubelet's, and the server shares its host's network" $name $port) }}
+  {{- end }}
+{{- end }}
+{{- if eq (int .Values.agent.healthPort) (int .Values.ports.kubelet) }}
+  {{- fail (printf "agent.healthPort: port %v is the kubelet's, and the agent shares its host's network" .Values.agent.healthPort) }}
+{{- end }}
+{{- if and $server.service.nodePort (eq $server.service.type "ClusterIP") }}
+  {{- fail "server.service.nodePort: a ClusterIP Service has none; set server.service.type to NodePort or LoadBalancer" }}
+{{- end }}
+{{- if eq $server.kind "Deployment" }}
+  {{- if not $server.nodeSelector }}
+    {{- fail "server.nodeSelector: a Deployment needs one, or an edge node could drop its edge label, attract the server's pod and read the CA's key; give your cloud nodes a label that kubelets cannot set, such as node-restriction.kubernetes.io/cloud=true, and select that" }}
+  {{- end }}
+  {{- if and (eq $server.service.type "ClusterIP") (not (include "culvert.csv" $server.address)) }}
+    {{- fail "server.address: agents cannot find a Deployment behind a ClusterIP Service; set it, or set server.service.type to NodePort or LoadBalancer" }}
+  {{- end }}
+{{- end }}
+{{- if .Values.ports.existingConfigMap }}
+  {{- range $name, $ports := pick .Values.ports "http" "https" "localhost" }}
+    {{- if include "culvert.csv" $ports }}
+      {{- fail (printf "ports.%s: has no effect with ports.existingConfigMap; list the ports in that ConfigMap" $name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}

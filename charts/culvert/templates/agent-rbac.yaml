@@ -1,0 +1,60 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-agent" "agent") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: culvert-agent
+  labels:
+    {{- include "culvert.labels" "agent" | nindent 4 }}
+rules:
+  # Asks for a certificate and waits for it. Every kubelet may do as much.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [create, get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: culvert-agent
+  labels:
+    {{- include "culvert.labels" "agent" | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: culvert-agent
+subjects:
+  - kind: ServiceAccount
+    name: culvert-agent
+    namespace: {{ quote .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-agent" "agent") | nindent 2 }}
+rules:
+  # The servers' addresses and the CA's certificate.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [culvert-info]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-agent" "agent") | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: culvert-agent
+subjects:
+  - kind: ServiceAccount
+    name: culvert-agent
+    namespace: {{ quote .Release.Namespace }}
+  {{- if .Values.agent.allowExternal }}
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:nodes
+  {{- end }}

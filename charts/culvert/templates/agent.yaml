@@ -1,0 +1,131 @@
+{{- $agent := .Values.agent }}
+{{- $tag := coalesce $agent.imageTag .Values.image.tag .Chart.AppVersion }}
+{{- $image := printf "%s/culvert-agent:%s" (trimSuffix "/" .Values.image.registry) $tag }}
+
+{{- /* server.address is not among them: agents learn it from culvert-info, without a restart. */}}
+{{- $flags := dict
+  "namespace" .Release.Namespace
+  "api-server" $agent.apiServer
+  "kubelet-port" .Values.ports.kubelet
+  "ports-dir" "/etc/culvert/ports"
+  "health-address" (print "127.0.0.1:" $agent.healthPort)
+  "max-streams" (int .Values.limits.streamsPerLink)
+}}
+
+{{- $userEnv := list }}
+{{- range $agent.extraEnv }}
+  {{- $userEnv = append $userEnv .name }}
+{{- end -}}
+
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-agent" "agent") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "culvert.labels" "agent" | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # Offline nodes count as unavailable, and would use up a small allowance.
+      maxUnavailable: {{ $agent.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "culvert.labels" "agent" | nindent 8 }}
+    spec:
+      serviceAccountName: culvert-agent
+      hostNetwork: true
+      {{- include "culvert.podSpec" . | nindent 6 }}
+      priorityClassName: {{ quote $agent.priorityClassName }}
+      terminationGracePeriodSeconds: 10
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- include "culvert.agentNodes" . | nindent 14 }}
+      tolerations:
+        {{- toYaml $agent.tolerations | nindent 8 }}
+      {{- if $agent.stateHostPath }}
+      # The kubelet makes the directory for root, and fsGroup does not apply to a hostPath.
+      initContainers:
+        - name: claim-state
+          image: {{ quote $image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [claim-state, --state-dir=/var/lib/culvert]
+          resources:
+            {{- toYaml $agent.resources | nindent 12 }}
+          securityContext:
+            {{- include "culvert.securityContext" (list "CHOWN") | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/culvert
+      {{- end }}
+      containers:
+        - name: agent
+          image: {{ quote $image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - "--node-name=$(NODE_NAME)"
+            - "--node-addresses=$(NODE_ADDRESSES)"
+            {{- include "culvert.flags" $flags | trim | nindent 12 }}
+            {{- range $agent.extraArgs }}
+            - {{ toJson . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: NODE_ADDRESSES
+              valueFrom:
+                fieldRef:
+                  fieldPath: {{ include "culvert.hostIPsField" . }}
+            {{- if not (has "GOMEMLIMIT" $userEnv) }}
+            {{- include "culvert.memoryLimitEnv" $agent.resources | nindent 12 }}
+            {{- end }}
+            {{- range $agent.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          readinessProbe:
+            httpGet:
+              host: 127.0.0.1
+              port: {{ $agent.healthPort }}
+              path: /readyz
+            periodSeconds: 2
+            timeoutSeconds: 3
+            failureThreshold: 3
+          livenessProbe:
+            httpGet:
+              host: 127.0.0.1
+              port: {{ $agent.healthPort }}
+              path: /healthz
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            {{- toYaml $agent.resources | nindent 12 }}
+          securityContext:
+            {{- include "culvert.securityContext" list | nindent 12 }}
+          # When an agent fails, its log cannot be fetched; this shows the end of it in the pod's status.
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/culvert
+            - name: ports
+              mountPath: /etc/culvert/ports
+              readOnly: true
+      volumes:
+        - name: state
+          {{- with $agent.stateHostPath }}
+          hostPath:
+            path: {{ quote . }}
+            type: DirectoryOrCreate
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- include "culvert.portsVolume" . | nindent 8 }}

@@ -1,0 +1,128 @@
+{{- define "culvert.serverSubject" -}}
+subjects:
+  - kind: ServiceAccount
+    name: culvert-server
+    namespace: {{ quote .Release.Namespace }}
+{{- end -}}
+
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-server" "server") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: culvert-server
+  labels:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+rules:
+  # The node table, and the Services whose names and addresses no node may take.
+  - apiGroups: [""]
+    resources: [nodes, services]
+    verbs: [list, watch]
+  # Its own requests, and those that it approves, signs and clears away.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [create, get, list, watch, delete]
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
+    verbs: [update]
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    resourceNames: [culvert.dev/agent, culvert.dev/server]
+    verbs: [approve, sign]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: culvert-server
+  labels:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: culvert-server
+{{ include "culvert.serverSubject" . }}
+---
+# The server creates objects by server-side apply, so "create" can be held to their names.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-server" "server") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    {{- with .Values.certificates.caSecret }}
+    resourceNames: [{{ quote . }}]
+    verbs: [get, list, watch]
+    {{- else }}
+    resourceNames: [culvert-ca]
+    verbs: [get, list, watch, create, patch]
+    {{- end }}
+  # Not the ports ConfigMap: what agents may dial is the administrator's to say.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [culvert-info, culvert-nodes]
+    verbs: [get, list, watch, create, patch]
+  # Adds the listed ports.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [culvert]
+    verbs: [patch]
+  # Finds the other replicas.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # Finds the node of a pod that asks for a certificate.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [culvert-leader]
+    verbs: [get, update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  # Asks, when it stops, whether a successor will take over its iptables rules.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [culvert-server]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-server" "server") | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: culvert-server
+{{ include "culvert.serverSubject" . }}
+---
+# Kubernetes keeps Events about Nodes in the default namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: culvert-server-events
+  namespace: default
+  labels:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: culvert-server-events
+  namespace: default
+  labels:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: culvert-server-events
+{{ include "culvert.serverSubject" . }}

@@ -1,0 +1,163 @@
+{{- $server := .Values.server }}
+{{- $onHost := eq $server.kind "DaemonSet" }}
+{{- $intercepts := include "culvert.intercepts" . | empty | not }}
+
+{{- $capabilities := $intercepts | ternary (list "NET_ADMIN" "NET_RAW") list }}
+{{- range $server.listen }}
+  {{- if lt (int .) 1024 }}
+    {{- $capabilities = append $capabilities "NET_BIND_SERVICE" | uniq }}
+  {{- end }}
+{{- end }}
+
+{{- $flags := dict
+  "namespace" .Release.Namespace
+  "server-address" $server.address
+  "kubelet-port" .Values.ports.kubelet
+  "ports-dir" "/etc/culvert/ports"
+  "intercept" $intercepts
+  "iptables-backend" .Values.intercept.backend
+  "dns" .Values.dns.enabled
+  "dns-answer" .Values.dns.answer
+  "dns-upstream" .Values.dns.upstream
+  "cluster-domain" .Values.dns.clusterDomain
+  "certificate-lifetime" .Values.certificates.lifetime
+  "approval" .Values.certificates.approval
+  "ca-secret" .Values.certificates.caSecret
+  "own-ca" (.Values.certificates.caSecret | empty | not)
+  "revoked-nodes" .Values.certificates.revokedNodes
+  "allowed-sources" .Values.allowedSources.default
+  "handshake-timeout" .Values.limits.handshakeTimeout
+  "max-pending" (int .Values.limits.pending)
+  "max-pending-per-source" (int .Values.limits.pendingPerSource)
+  "max-streams-per-link" (int .Values.limits.streamsPerLink)
+  "max-header-bytes" (int .Values.limits.headerBytes)
+  "max-csrs-per-node" (int .Values.limits.csrsPerNode)
+  "audit-log" ($server.auditLog | ternary "-" "")
+}}
+{{- range $name, $port := $server.listen }}
+  {{- $_ := set $flags (print $name "-port") $port }}
+{{- end }}
+{{- range $name, $sources := omit .Values.allowedSources "default" }}
+  {{- $_ := set $flags (print "allowed-sources-" $name) $sources }}
+{{- end -}}
+
+apiVersion: apps/v1
+kind: {{ $server.kind }}
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-server" "server") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "culvert.labels" "server" | nindent 6 }}
+  {{- if not $onHost }}
+  replicas: {{ int $server.replicas }}
+  {{- end }}
+  # Lets every kube-proxy learn of a new replica before the next one stops.
+  minReadySeconds: 2
+  {{ $onHost | ternary "updateStrategy" "strategy" }}:
+    type: RollingUpdate
+    rollingUpdate:
+      # A node has room for one replica only.
+      maxSurge: 0
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        {{- include "culvert.labels" "server" | nindent 8 }}
+    spec:
+      serviceAccountName: culvert-server
+      {{- if $onHost }}
+      hostNetwork: true
+      {{- end }}
+      {{- include "culvert.podSpec" . | nindent 6 }}
+      priorityClassName: {{ quote $server.priorityClassName }}
+      # The server drains for 3 s at most; the rest is for removing its rules.
+      terminationGracePeriodSeconds: 15
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") $server.nodeSelector | toYaml | nindent 8 }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- include "culvert.serverNodes" . | nindent 14 }}
+        {{- if not $onHost }}
+        # A replica is known by its node's name.
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "culvert.labels" "server" | nindent 18 }}
+        {{- end }}
+      {{- with $server.tolerations | default ($onHost | ternary (list (dict "operator" "Exists")) list) }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: server
+          image: {{ printf "%s/culvert-server:%s" (trimSuffix "/" .Values.image.registry) (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - "--node-name=$(NODE_NAME)"
+            - "--host-addresses=$(HOST_ADDRESSES)"
+            - {{ print "--edge-selector=" .Values.edgeSelector | quote }}
+            {{- include "culvert.flags" $flags | trim | nindent 12 }}
+            {{- range $server.extraArgs }}
+            - {{ toJson . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: HOST_ADDRESSES
+              valueFrom:
+                fieldRef:
+                  fieldPath: {{ $onHost | ternary (include "culvert.hostIPsField" .) "status.podIPs" }}
+            {{- include "culvert.memoryLimitEnv" $server.resources | nindent 12 }}
+          ports:
+            - name: link
+              containerPort: {{ $server.listen.link }}
+            - name: metrics
+              containerPort: {{ $server.listen.metrics }}
+          # Asked every second: by name, this host's callers wait for it after a restart.
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            periodSeconds: 1
+            timeoutSeconds: 3
+            failureThreshold: 3
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            {{- toYaml $server.resources | nindent 12 }}
+          securityContext:
+            {{- include "culvert.securityContext" $capabilities | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/culvert
+            - name: ports
+              mountPath: /etc/culvert/ports
+              readOnly: true
+            {{- if $intercepts }}
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+            {{- end }}
+      volumes:
+        - name: state
+          emptyDir: {}
+        {{- include "culvert.portsVolume" . | nindent 8 }}
+        {{- if $intercepts }}
+        # Legacy iptables loses rules unless every writer on the host takes the same lock.
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
+        {{- end }}

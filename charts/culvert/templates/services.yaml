@@ -1,0 +1,60 @@
+{{- $listen := .Values.server.listen }}
+{{- $link := .Values.server.service -}}
+# Edge nodes' names resolve to this Service. The server adds the other listed ports.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "culvert.metadata" (list . "culvert" "server") | nindent 2 }}
+spec:
+  selector:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+  {{- include "culvert.preferSameNode" . | nindent 2 }}
+  ports:
+    - name: kubelet
+      protocol: TCP
+      port: {{ .Values.ports.kubelet }}
+      targetPort: {{ $listen.name }}
+---
+# Agents dial this Service, and replicas find each other among its endpoints.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-link" "server") | nindent 2 }}
+  {{- with $link.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ $link.type }}
+  selector:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+  ports:
+    - name: link
+      protocol: TCP
+      port: {{ $link.port | default $listen.link }}
+      targetPort: {{ $listen.link }}
+      {{- with $link.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}
+{{- if .Values.dns.enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "culvert.metadata" (list . "culvert-dns" "server") | nindent 2 }}
+spec:
+  {{- with .Values.dns.clusterIP }}
+  clusterIP: {{ quote . }}
+  {{- end }}
+  selector:
+    {{- include "culvert.labels" "server" | nindent 4 }}
+  {{- include "culvert.preferSameNode" . | nindent 2 }}
+  ports:
+    - name: dns
+      protocol: UDP
+      port: 53
+      targetPort: {{ $listen.dns }}
+    - name: dns-tcp
+      protocol: TCP
+      port: 53
+      targetPort: {{ $listen.dns }}
+{{- end }}

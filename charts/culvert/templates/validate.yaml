@@ -1,0 +1,2 @@
+{{- include "culvert.validateSyntax" . }}
+{{- include "culvert.validateCombinations" . }}

@@ -1,0 +1,158 @@
+# Wherever a list of addresses, ports or names is expected, one item or a
+# comma-separated string works too.
+
+# Which nodes are edge nodes, in the syntax of `kubectl get nodes -l`. They get
+# an agent and are reached through it; all others are reached directly.
+# For "all but these": "!node-role.kubernetes.io/control-plane,site notin (hq)".
+edgeSelector: openyurt.io/is-edge-worker=true
+
+image:
+  # Images are REGISTRY/culvert-server:TAG and REGISTRY/culvert-agent:TAG.
+  registry: culvert.dev
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+server:
+  # Where agents dial: host, host:port, [IPv6]:port or wss://host/path.
+  # Empty: the address of Service culvert-link if it is a NodePort or a
+  # LoadBalancer, else those of the control-plane nodes.
+  address: []
+  # DaemonSet: beside each apiserver, on the host's network.
+  # Deployment: unprivileged, on cloud nodes, with no interception.
+  kind: DaemonSet
+  # For a Deployment only. Each replica needs a node of its own.
+  replicas: 1
+  # Empty: the control-plane nodes. A Deployment needs it set. The server can
+  # read the CA's key, so use a label that a kubelet cannot give its own node,
+  # such as one under node-restriction.kubernetes.io/.
+  nodeSelector: {}
+  # Empty: a DaemonSet tolerates every taint, a Deployment none.
+  tolerations: []
+  # Service culvert-link, the only one that is ever exposed.
+  service:
+    type: ClusterIP
+    # 0: the same as listen.link.
+    port: 0
+    # 0: Kubernetes chooses.
+    nodePort: 0
+    annotations: {}
+  # The ports that the server listens on.
+  listen:
+    link: 10262 # agents and other replicas
+    name: 10263 # the kubelet, by name
+    http: 10264 # plain HTTP, by name
+    metrics: 10265 # /metrics, /healthz, /readyz, /links
+    dns: 10253
+    address: 10290 # intercepted connections
+  # One JSON line for each stream, on standard output.
+  auditLog: false
+  priorityClassName: system-cluster-critical
+  # The limit leaves room for 10,000 nodes. GOMEMLIMIT is three quarters of it.
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 2Gi
+  extraArgs: []
+
+agent:
+  # The apiserver as edge nodes reach it: host:port or https://host:port.
+  # Empty: the `kubernetes` Service, which many edge sites cannot reach.
+  apiServer: ""
+  # Container environment, such as HTTPS_PROXY and NO_PROXY.
+  extraEnv: []
+  # A directory of the agent's own on each edge node, such as
+  # /var/lib/culvert-agent, where its key and certificate outlive the pod.
+  # Empty: each new pod asks for a new certificate.
+  stateHostPath: ""
+  # For agents that run outside a pod: lets kubelets' credentials read ConfigMap
+  # culvert-info, and keeps the pod off nodes labelled culvert.dev/agent=external.
+  allowExternal: false
+  # /healthz, /readyz and /metrics, on the node's loopback.
+  healthPort: 10266
+  # Holds the agents at another version than the server. Empty: image.tag.
+  imageTag: ""
+  # Offline nodes count as unavailable, so a rollout stalls once there are this many.
+  maxUnavailable: 100%
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  # GOMEMLIMIT is three quarters of the limit.
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+    limits:
+      memory: 64Mi
+  extraArgs: []
+
+certificates:
+  # At least 1m. Units are h, m and s.
+  lifetime: 720h
+  # auto, or manual to leave it to `kubectl certificate approve`.
+  approval: auto
+  # Your own CA: a kubernetes.io/tls Secret in the release's namespace, which
+  # Culvert only reads. Empty: Culvert makes and rotates Secret culvert-ca.
+  caSecret: ""
+  # Nodes that get no certificate and no link.
+  revokedNodes: []
+
+# By-address mode: iptables rules on the server's hosts.
+intercept:
+  enabled: true
+  # auto, nft or legacy.
+  backend: auto
+
+# By-name mode: Service culvert-dns answers for node names.
+dns:
+  enabled: true
+  # Pins the address of Service culvert-dns. Set it before an apiserver depends on it.
+  clusterIP: ""
+  # What edge nodes' names resolve to. Empty: Service culvert.
+  answer: []
+  # Where other names go: IP or IP:port. Empty: Service kube-system/kube-dns,
+  # else the host's resolvers.
+  upstream: []
+  clusterDomain: cluster.local
+
+# The ports of edge nodes that can be reached. Apart from the kubelet's, a change
+# applies without a restart.
+ports:
+  kubelet: 10250
+  http: []
+  https: []
+  # Those of the above that the agent dials on its node's loopback.
+  localhost: []
+  # Reads the three lists from a ConfigMap of yours in the release's namespace
+  # instead, such as yurt-tunnel-server-cfg.
+  existingConfigMap: ""
+
+# Who may call the server, as CIDRs. The servers' own hosts always may. The link
+# port is open to all, since it demands a client certificate.
+allowedSources:
+  # Empty: loopback and private ranges.
+  default: []
+  # Each replaces the default for the port of that name in server.listen.
+  address: []
+  name: []
+  http: []
+  dns: []
+  metrics: []
+
+limits:
+  # Time for a new connection to say what it wants.
+  handshakeTimeout: 10s
+  # Connections that have not said so yet. A whole site may share one source address.
+  pending: 4096
+  pendingPerSource: 1024
+  streamsPerLink: 1024
+  headerBytes: 65536
+  csrsPerNode: 10
+
+# On Kubernetes 1.30 and later, refuses mirror pods that would join Culvert's Services.
+admissionPolicy:
+  enabled: true
