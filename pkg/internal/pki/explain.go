@@ -1,0 +1,71 @@
+package pki
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+)
+
+// TLS alerts, RFC 8446 section 6.
+const (
+	alertHandshakeFailure      tls.AlertError = 40
+	alertBadCertificate        tls.AlertError = 42
+	alertCertificateRevoked    tls.AlertError = 44
+	alertCertificateExpired    tls.AlertError = 45
+	alertUnknownCA             tls.AlertError = 48
+	alertProtocolVersion       tls.AlertError = 70
+	alertInternalError         tls.AlertError = 80
+	alertUnrecognizedName      tls.AlertError = 112
+	alertNoApplicationProtocol tls.AlertError = 120
+)
+
+// Explain adds the likely cause and its remedy to a dialer's handshake error,
+// and reports whether the peer rejected our certificate. In TLS 1.3 a rejection
+// arrives with the first read, so pass that error too. Other errors come back
+// as they are.
+func Explain(handshakeErr error) (explained error, renew bool) { //nolint:revive,staticcheck // The error is the result, not a failure.
+	err := handshakeErr
+	var (
+		stranger  *strangerError
+		notTLS    tls.RecordHeaderError
+		foreignCA x509.UnknownAuthorityError
+	)
+	switch {
+	case errors.As(err, &stranger), errors.As(err, &notTLS), errors.Is(err, errWrongProtocol),
+		peerSent(err, alertHandshakeFailure, alertProtocolVersion, alertUnrecognizedName, alertNoApplicationProtocol):
+		return fmt.Errorf("something else answers there, not a Culvert server; check the address, "+
+			"and that no proxy or load balancer on the way ends TLS: %w", err), false
+	case errors.As(err, &foreignCA):
+		return fmt.Errorf("the server's CA is not in our copy of ConfigMap %s; "+
+			"either the CA was just replaced or this is another cluster's Culvert server: %w", InfoName, err), false
+	case peerSent(err, alertBadCertificate, alertCertificateRevoked, alertCertificateExpired, alertUnknownCA):
+		return fmt.Errorf("the server rejected our certificate, which needs renewing; the server's log says why: %w", err), true
+	case peerSent(err, alertInternalError):
+		return fmt.Errorf("the server probably has no certificate yet; its /readyz says what it waits for: %w", err), false
+	}
+	return blameClock(err), false
+}
+
+// blameClock points at the clock if err is about a certificate's dates.
+func blameClock(err error) error {
+	var invalid x509.CertificateInvalidError
+	if !errors.As(err, &invalid) || invalid.Reason != x509.Expired {
+		return err
+	}
+	return fmt.Errorf("this host's clock is the likely cause: it reads %s; check time synchronisation: %w", stamp(time.Now()), err)
+}
+
+// peerSent compares texts because crypto/tls hides the type of a received alert.
+func peerSent(err error, alerts ...tls.AlertError) bool {
+	var remote *net.OpError
+	if !errors.As(err, &remote) || remote.Op != "remote error" {
+		return false
+	}
+	return slices.ContainsFunc(alerts, func(alert tls.AlertError) bool { return remote.Err.Error() == alert.Error() })
+}
+
+func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }

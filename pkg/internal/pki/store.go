@@ -1,0 +1,94 @@
+package pki
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+)
+
+// store keeps one role's certificate and key in a single file, so that no crash
+// leaves a certificate beside another's key. With no directory it keeps nothing.
+type store struct {
+	dir  string
+	role Role
+	node string
+}
+
+func (s store) path() string { return filepath.Join(s.dir, string(s.role)+".pem") }
+
+func (s store) load() (*tls.Certificate, error) {
+	if s.dir == "" {
+		return nil, os.ErrNotExist
+	}
+	text, err := os.ReadFile(s.path())
+	if err != nil {
+		return nil, err
+	}
+	return s.parse(text, text)
+}
+
+func (s store) save(pair keyPair) error {
+	if s.dir == "" {
+		return nil
+	}
+	return writeFile(s.path(), slices.Concat(pair.certificatePEM, []byte("\n"), pair.keyPEM))
+}
+
+// parse accepts only a matching pair that was issued to this role and node.
+func (s store) parse(certificatePEM, keyPEM []byte) (*tls.Certificate, error) {
+	certificate, err := tls.X509KeyPair(certificatePEM, keyPEM)
+	if err != nil {
+		return nil, err
+	}
+	identity, err := IdentityOf(certificate.Leaf)
+	if err != nil {
+		return nil, err
+	}
+	if identity.Role != s.role || identity.Name != s.node {
+		return nil, fmt.Errorf("the certificate is for the %s of node %q, and this is the %s of node %q", identity.Role, identity.Name, s.role, s.node)
+	}
+	// Peers trust the issuing CA itself, so a chain would only cost them memory.
+	certificate.Certificate = certificate.Certificate[:1]
+	return &certificate, nil
+}
+
+// writeFile replaces path whole or not at all, even if power fails, and lets
+// only the owner read it.
+func writeFile(path string, content []byte) error {
+	dir, pattern := filepath.Dir(path), "."+filepath.Base(path)+".*"
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	removeLeftovers(dir, pattern)
+
+	file, err := os.CreateTemp(dir, pattern)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(content)
+	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(file.Name()))
+	}
+
+	parent, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(parent.Sync(), parent.Close())
+}
+
+// removeLeftovers deletes what a crash in writeFile left. Failing to is harmless.
+func removeLeftovers(dir, pattern string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if left, _ := filepath.Match(pattern, entry.Name()); left {
+			_ = os.Remove(filepath.Join(dir, entry.Name()))
+		}
+	}
+}

@@ -1,0 +1,90 @@
+package pki
+
+import (
+	"crypto/tls"
+	"errors"
+	"strings"
+)
+
+// Protocol is the ALPN name of a link.
+const Protocol = "culvert/1"
+
+// Credentials are consulted at each handshake, so a TLS config outlives
+// renewals and CA rotations. Either method may return nil.
+type Credentials interface {
+	Current() *tls.Certificate
+	Trust() *Trust
+}
+
+var (
+	errNoCertificate = errors.New("this side has no valid certificate")
+	errWrongProtocol = errors.New("the peer does not speak " + Protocol)
+)
+
+// ServerTLS accepts agents and other servers. Peer tells which one called.
+func ServerTLS(credentials Credentials) *tls.Config {
+	config := baseTLS()
+	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(credentials) }
+	config.ClientAuth = tls.RequireAnyClientCert
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		peer, err := Peer(state)
+		if err != nil {
+			return err
+		}
+		return verifyConnection(credentials, state, peer.Role)
+	}
+	return config
+}
+
+// ClientTLS accepts only a server. A non-empty owner, a DNS label, travels in
+// the clear in SNI, where Owner finds it.
+func ClientTLS(credentials Credentials, owner string) *tls.Config {
+	config := baseTLS()
+	config.ServerName = ServerName
+	if owner != "" {
+		config.ServerName = owner + "." + ServerName
+	}
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current(credentials) }
+	// The built-in check would hold the certificate to the SNI, and to a fixed pool.
+	config.InsecureSkipVerify = true
+	config.VerifyConnection = func(state tls.ConnectionState) error { return verifyConnection(credentials, state, Server) }
+	return config
+}
+
+// Owner returns the owner that ClientTLS put in an SNI, or "".
+func Owner(serverName string) string {
+	owner, rest, _ := strings.Cut(strings.ToLower(serverName), ".")
+	if rest != ServerName {
+		return ""
+	}
+	return owner
+}
+
+func baseTLS() *tls.Config {
+	return &tls.Config{
+		MinVersion: tls.VersionTLS13,
+		NextProtos: []string{Protocol},
+		// A resumed TLS session would outlive the certificate that began it.
+		SessionTicketsDisabled: true,
+		// The hybrid post-quantum exchange adds over 2 kB to every handshake
+		// on a metered uplink, and to each link's buffers in the server.
+		CurvePreferences: []tls.CurveID{tls.X25519, tls.CurveP256},
+	}
+}
+
+func current(credentials Credentials) (*tls.Certificate, error) {
+	if certificate := credentials.Current(); certificate != nil {
+		return certificate, nil
+	}
+	return nil, errNoCertificate
+}
+
+func verifyConnection(credentials Credentials, state tls.ConnectionState, role Role) error {
+	if err := credentials.Trust().Verify(state.PeerCertificates, role); err != nil {
+		return err
+	}
+	if state.NegotiatedProtocol != Protocol {
+		return errWrongProtocol
+	}
+	return nil
+}
