@@ -1,0 +1,147 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"culvert.dev/culvert/test/bench/internal/report"
+	"culvert.dev/culvert/test/bench/internal/testbed"
+)
+
+// bench is what the sections of one run share.
+type bench struct {
+	options
+	dir   string // temporary: logs, sockets, certificates
+	sites atomic.Int32
+
+	settled        func()        // see section.background
+	foregroundDone chan struct{} // closed when only background sections are left
+
+	controlMu sync.Mutex
+	control   *controlPlane // nil until a section needs it
+}
+
+func newBench(ctx context.Context, o options) (*bench, error) {
+	if os.Geteuid() != 0 {
+		return nil, errors.New("the benchmark makes network namespaces: run it as root")
+	}
+	b := &bench{options: o, foregroundDone: make(chan struct{})}
+	err := b.buildPrograms(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if b.dir, err = os.MkdirTemp("", "culvert-bench-"); err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+func (b *bench) close(keepLogs bool) {
+	b.stopControlPlane()
+	if keepLogs {
+		log.Print("the logs are in ", b.dir)
+	} else if err := os.RemoveAll(b.dir); err != nil {
+		log.Print(err)
+	}
+}
+
+// program returns the path of a built binary.
+func (b *bench) program(name string) string { return filepath.Join(b.root, "bin", name) }
+
+func (b *bench) buildPrograms(ctx context.Context) error {
+	if !b.build {
+		return nil
+	}
+	for _, c := range b.contenders {
+		log.Print("building ", c)
+		for _, p := range c.programs {
+			build := exec.CommandContext(ctx, "nice", "go", "build", "-trimpath", "-o", b.program(p.name), p.pkg)
+			build.Dir = filepath.Join(b.root, p.module)
+			build.Env = append(os.Environ(), "CGO_ENABLED=0")
+			if output, err := build.CombinedOutput(); err != nil {
+				return fmt.Errorf("building %s: %w\n%s", p.name, err, output)
+			}
+		}
+	}
+	return nil
+}
+
+// newSite returns a site with addresses that no other has. The caller closes it.
+func (b *bench) newSite(ctx context.Context, name string, path testbed.Path) (*testbed.Site, error) {
+	number := int(b.sites.Add(1))
+	return testbed.NewSite(ctx, filepath.Join(b.dir, strconv.Itoa(number)+"-"+name), number, path, b.congestion)
+}
+
+// subject returns Culvert, if it takes part in this run.
+func (b *bench) subject() (contender, bool) {
+	i := slices.IndexFunc(b.contenders, func(c contender) bool { return c.name == report.Subject })
+	if i < 0 {
+		return contender{}, false
+	}
+	return b.contenders[i], true
+}
+
+// fewRounds is the number of rounds for rows whose samples are slow and steady.
+func (b *bench) fewRounds() int { return (b.rounds + 1) / 2 }
+
+// lineup is a running tunnel for each contender, each on a site of its own.
+type lineup []*tunnel
+
+func (b *bench) startAll(ctx context.Context, path testbed.Path) (lineup, error) {
+	tunnels := make(lineup, len(b.contenders))
+	var starts errgroup.Group
+	for i, c := range b.contenders {
+		starts.Go(func() (err error) {
+			tunnels[i], err = b.start(ctx, c, path)
+			return err
+		})
+	}
+	if err := starts.Wait(); err != nil {
+		tunnels.close()
+		return nil, err
+	}
+	return tunnels, nil
+}
+
+func (l lineup) close() {
+	for _, t := range l {
+		if t != nil {
+			t.Close()
+		}
+	}
+}
+
+// inTurn gives each tunnel the machine to itself, once a round. Each round
+// starts with another, so that drift and order favour none.
+func (l lineup) inTurn(rounds int, trial func(*tunnel) error) error {
+	for round := range rounds {
+		for i := range l {
+			t := l[(round+i)%len(l)]
+			if err := trial(t); err != nil {
+				return fmt.Errorf("%s: %w", t.name, err)
+			}
+		}
+	}
+	return nil
+}
+
+// together runs all tunnels at once. It is for paths so slow that they leave
+// the processors nearly idle.
+func (l lineup) together(trial func(*tunnel) error) error {
+	var trials errgroup.Group
+	for _, t := range l {
+		trials.Go(func() error { return lineup{t}.inTurn(1, trial) })
+	}
+	return trials.Wait()
+}

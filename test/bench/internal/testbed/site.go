@@ -1,0 +1,240 @@
+package testbed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Path describes the network between a site's two hosts. The zero value is a
+// bare veth pair.
+type Path struct {
+	BitsPerSecond int64
+	RoundTrip     time.Duration
+	// LossPercent, in each direction, makes this a path of packets. Without it,
+	// rate and delay come from a relay that ends TCP.
+	LossPercent float64
+}
+
+// BytesPerSecond is the path's rate in each direction.
+func (p Path) BytesPerSecond() float64 { return float64(p.BitsPerSecond) / 8 }
+
+func (p Path) bytesIn(d time.Duration) int { return int(p.BytesPerSecond() * d.Seconds()) }
+
+// queue is the size of the bottleneck's buffer: one round trip's worth, which
+// is the usual rule for a router.
+func (p Path) queue() time.Duration { return p.RoundTrip }
+
+// Site is a cloud host and an edge host with a Path between them.
+type Site struct {
+	Dir             string // for sockets, logs and state
+	Cloud, Edge     *Host
+	CloudIP, EdgeIP netip.Addr
+
+	path    Path
+	cleanup []func()
+}
+
+const (
+	cloudMAC = "02:00:00:00:00:01"
+	edgeMAC  = "02:00:00:00:00:02"
+)
+
+// NewSite builds a site whose addresses follow from number. An empty
+// congestion leaves the machine's TCP congestion control in place.
+func NewSite(ctx context.Context, dir string, number int, path Path, congestion string) (*Site, error) {
+	s := &Site{
+		Dir:     dir,
+		CloudIP: netip.AddrFrom4([4]byte{10, byte(100 + number>>8), byte(number), 1}),
+		path:    path,
+	}
+	s.EdgeIP = s.CloudIP.Next()
+	if err := s.build(ctx, congestion); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Site) build(ctx context.Context, congestion string) (err error) {
+	if err := os.MkdirAll(s.Dir, 0o700); err != nil {
+		return err
+	}
+	if s.Cloud, err = s.newHost(); err != nil {
+		return err
+	}
+	if s.Edge, err = s.newHost(); err != nil {
+		return err
+	}
+	if s.path.LossPercent > 0 {
+		err = s.layLossyWire(ctx)
+	} else {
+		err = s.Cloud.Run(fmt.Sprintf("ip link add eth0 type veth peer name eth0 netns %d", s.Edge.thread))
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		configure(s.Cloud, s.CloudIP, cloudMAC, s.EdgeIP, edgeMAC, congestion),
+		configure(s.Edge, s.EdgeIP, edgeMAC, s.CloudIP, cloudMAC, congestion))
+}
+
+// configure leaves no reason for ARP or IPv6 on the wire, so that every frame
+// there is an IPv4 packet of the tunnel's.
+func configure(h *Host, ip netip.Addr, mac string, peerIP netip.Addr, peerMAC, congestion string) error {
+	if congestion != "" {
+		congestion = "congctl " + congestion
+	}
+	return h.Run(
+		"ip link set eth0 addrgenmode none address "+mac,
+		fmt.Sprintf("ip address add %s/32 dev eth0", ip),
+		"ip link set eth0 up",
+		fmt.Sprintf("ip route add %s dev eth0 %s", peerIP, congestion),
+		fmt.Sprintf("ip neighbour add %s lladdr %s dev eth0 nud permanent", peerIP, peerMAC))
+}
+
+// layLossyWire puts a third host in the middle, where tbf limits the rate and
+// wirefilter delays and drops packets. A queue on the sender's own interface
+// would hold TCP back in a way that no distant bottleneck does.
+func (s *Site) layLossyWire(ctx context.Context) error {
+	middle, err := s.newHost()
+	if err != nil {
+		return err
+	}
+	for side, host := range map[string]*Host{"cloud": s.Cloud, "edge": s.Edge} {
+		script := fmt.Sprintf(`ip link add SIDE up type bridge
+			ip link add SIDE-eth up master SIDE type veth peer name eth0 netns %d
+			ip tuntap add SIDE-tap mode tap
+			ip link set SIDE-tap up master SIDE
+			tc qdisc add dev SIDE-tap root tbf rate %dbit burst 6000 limit %d`,
+			host.thread, s.path.BitsPerSecond, s.path.bytesIn(s.path.queue()))
+		if err := middle.Run(strings.Split(strings.ReplaceAll(script, "SIDE", side), "\n")...); err != nil {
+			return err
+		}
+	}
+	hub := filepath.Join(s.Dir, "hub")
+	vde, err := s.Start(middle, "vde_switch", "vde_switch", "--hub", "--tap", "cloud-tap", "--sock", hub)
+	if err != nil {
+		return err
+	}
+	err = Await(ctx, 10*time.Second, func() error {
+		_, err := os.Stat(filepath.Join(hub, "ctl"))
+		return err
+	}, vde)
+	if err != nil {
+		return err
+	}
+	_, err = s.Start(middle, "wirefilter", "wirefilter", "-v", hub+":tap://edge-tap",
+		"-d", fmt.Sprint(s.path.RoundTrip.Milliseconds()/2), "-l", fmt.Sprint(s.path.LossPercent))
+	return err
+}
+
+func (s *Site) newHost() (*Host, error) {
+	h, err := NewHost()
+	if err == nil {
+		s.OnClose(h.Close)
+	}
+	return h, err
+}
+
+// Start runs a program on a host until the site is closed. Its log is name.log.
+func (s *Site) Start(h *Host, name, program string, args ...string) (*Process, error) {
+	p, err := h.Start(filepath.Join(s.Dir, name+".log"), program, args...)
+	if err == nil {
+		s.OnClose(p.Kill)
+	}
+	return p, err
+}
+
+// Serve calls handle, on a goroutine of its own, for each connection to a
+// listener that lasts until the site is closed.
+func (s *Site) Serve(l net.Listener, handle func(net.Conn)) {
+	s.OnClose(func() { _ = l.Close() })
+	go func() {
+		for {
+			conn, err := l.Accept()
+			if err != nil {
+				return
+			}
+			go handle(conn)
+		}
+	}()
+}
+
+// Uplink returns the address at which the edge host reaches a port of the cloud
+// host over the site's path.
+func (s *Site) Uplink(ctx context.Context, port uint16) (string, error) {
+	server := netip.AddrPortFrom(s.CloudIP, port).String()
+	if s.path == (Path{}) || s.path.LossPercent > 0 {
+		return server, nil
+	}
+	return s.startRelay(ctx, server)
+}
+
+// Traffic returns the size of all IPv4 packets that the edge host has sent and
+// received, headers included.
+func (s *Site) Traffic() (int64, error) {
+	devices, err := s.Edge.netFile("dev")
+	if err != nil {
+		return 0, err
+	}
+	_, counters, _ := strings.Cut(devices, "eth0:")
+	var in, inPackets, out, outPackets, skip int64
+	if _, err := fmt.Sscan(counters, &in, &inPackets, &skip, &skip, &skip, &skip, &skip, &skip, &out, &outPackets); err != nil {
+		return 0, fmt.Errorf("reading the counters of eth0: %w", err)
+	}
+	const ethernetHeader = 14
+	return in + out - ethernetHeader*(inPackets+outPackets), nil
+}
+
+// OnClose adds a step to Close. Steps run last first.
+func (s *Site) OnClose(step func()) { s.cleanup = append(s.cleanup, step) }
+
+// Close ends everything on the site. It leaves Dir.
+func (s *Site) Close() {
+	for _, step := range slices.Backward(s.cleanup) {
+		step()
+	}
+	s.cleanup = nil
+}
+
+// Await calls try until it succeeds. It gives up when the time is over or one
+// of the processes that it depends on has ended.
+func Await(ctx context.Context, limit time.Duration, try func() error, needs ...*Process) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	for {
+		err := try()
+		if err == nil {
+			return nil
+		}
+		for _, p := range needs {
+			if err := p.Err(); err != nil {
+				return err
+			}
+		}
+		if Sleep(ctx, 20*time.Millisecond) != nil {
+			for _, p := range needs {
+				err = fmt.Errorf("%w\n%s", err, p.LastWords())
+			}
+			return errors.Join(ctx.Err(), err)
+		}
+	}
+}
+
+// Sleep waits for d, unless ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

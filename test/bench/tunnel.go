@@ -1,0 +1,211 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"culvert.dev/culvert/test/bench/internal/testbed"
+)
+
+const (
+	linkPort    = 10262
+	kubeletPort = 10250
+
+	startLimit = time.Minute
+	openLimit  = 20 * time.Second
+
+	// tlsHandshake starts a ClientHello. The target echoes such a connection,
+	// and takes any other first byte as the start of a stream's number.
+	tlsHandshake = 0x16
+)
+
+// tunnel is a contender's server and agent on a site, with a target on the edge
+// host where the kubelet would be.
+type tunnel struct {
+	*testbed.Site
+	name          string
+	socket        string // the server's CONNECT front
+	uplink        string // where the agent finds the server
+	server, agent *testbed.Process
+
+	mu       sync.Mutex
+	opened   uint64
+	arrivals map[uint64]chan<- net.Conn
+}
+
+// start returns a tunnel that has carried a stream. The caller closes it.
+func (b *bench) start(ctx context.Context, c contender, path testbed.Path, serverFlags ...string) (_ *tunnel, err error) {
+	site, err := b.newSite(ctx, c.name, path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			site.Close()
+			err = fmt.Errorf("starting %s: %w", c, err)
+		}
+	}()
+	t := &tunnel{Site: site, name: c.name, socket: filepath.Join(site.Dir, "connect.sock"), arrivals: map[uint64]chan<- net.Conn{}}
+	target, err := site.Edge.Listen(ctx, net.ListenConfig{}, fmt.Sprint(":", kubeletPort))
+	if err != nil {
+		return nil, err
+	}
+	site.Serve(target, t.receive)
+	if t.uplink, err = site.Uplink(ctx, linkPort); err != nil {
+		return nil, err
+	}
+	if err := c.start(ctx, b, t, serverFlags); err != nil {
+		return nil, err
+	}
+	return t, testbed.Await(ctx, startLimit, func() error {
+		s, err := t.open(ctx)
+		if err == nil {
+			s.close()
+		}
+		return err
+	}, t.server, t.agent)
+}
+
+func (t *tunnel) startServer(ctx context.Context, program string, args ...string) (err error) {
+	if t.server, err = t.Start(t.Cloud, "server", program, args...); err != nil {
+		return err
+	}
+	return testbed.Await(ctx, startLimit, func() error {
+		if !t.Cloud.Listening(linkPort) {
+			return errors.New("the server does not listen for agents")
+		}
+		return nil
+	}, t.server)
+}
+
+func (t *tunnel) startAgent(program string, args ...string) (err error) {
+	t.agent, err = t.Start(t.Edge, "agent", program, args...)
+	return err
+}
+
+// cpu returns the processor time of server and agent together.
+func (t *tunnel) cpu() (time.Duration, error) {
+	server, serverErr := t.server.CPU()
+	agent, agentErr := t.agent.CPU()
+	return server + agent, errors.Join(serverErr, agentErr)
+}
+
+func (t *tunnel) target() string { return netip.AddrPortFrom(t.EdgeIP, kubeletPort).String() }
+
+// stream is one connection through a tunnel, held at both ends.
+type stream struct{ cloud, edge net.Conn }
+
+func (s stream) close() {
+	_ = s.cloud.Close()
+	_ = s.edge.Close()
+}
+
+func (t *tunnel) open(ctx context.Context) (stream, error) {
+	ctx, cancel := context.WithTimeout(ctx, openLimit)
+	defer cancel()
+	cloud, err := connect(ctx, t.socket, t.target())
+	if err != nil {
+		return stream{}, err
+	}
+	arrival := make(chan net.Conn, 1)
+	t.mu.Lock()
+	t.opened++
+	number := t.opened
+	t.arrivals[number] = arrival
+	t.mu.Unlock()
+
+	if err := binary.Write(cloud, binary.BigEndian, number); err != nil {
+		return stream{}, errors.Join(err, cloud.Close())
+	}
+	select {
+	case edge := <-arrival:
+		return stream{cloud, edge}, nil
+	case <-ctx.Done():
+		return stream{}, errors.Join(fmt.Errorf("the stream did not reach its target: %w", ctx.Err()), cloud.Close())
+	}
+}
+
+// openMany opens count streams at once.
+func (t *tunnel) openMany(ctx context.Context, count int) ([]stream, error) {
+	streams := make([]stream, count)
+	var opens errgroup.Group
+	for i := range streams {
+		opens.Go(func() (err error) {
+			streams[i], err = t.open(ctx)
+			return err
+		})
+	}
+	if err := opens.Wait(); err != nil {
+		for _, s := range streams {
+			if s != (stream{}) {
+				s.close()
+			}
+		}
+		return nil, err
+	}
+	return streams, nil
+}
+
+// receive is the target.
+func (t *tunnel) receive(edge net.Conn) {
+	var first [8]byte
+	_, err := io.ReadFull(edge, first[:])
+	if err == nil && first[0] == tlsHandshake {
+		if _, err := edge.Write(first[:]); err == nil {
+			echo(edge)
+		}
+	}
+	number := binary.BigEndian.Uint64(first[:])
+	t.mu.Lock()
+	arrival := t.arrivals[number]
+	delete(t.arrivals, number)
+	t.mu.Unlock()
+	if err != nil || arrival == nil {
+		_ = edge.Close()
+		return
+	}
+	arrival <- edge
+}
+
+// connect asks the CONNECT front at socket for a connection to target.
+func connect(ctx context.Context, socket, target string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	if err != nil {
+		return nil, err
+	}
+	stillWanted := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	_, err = fmt.Fprintf(conn, "CONNECT %s HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n", target)
+	if err == nil {
+		err = readConnectAnswer(conn)
+	}
+	if !stillWanted() {
+		return nil, fmt.Errorf("CONNECT: %w", os.ErrDeadlineExceeded)
+	}
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+func readConnectAnswer(conn net.Conn) error {
+	// The target never speaks first, so nothing follows the header. The body is
+	// the connection itself, and stays open.
+	answer, err := http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: http.MethodConnect}) //nolint:bodyclose
+	if err == nil && answer.StatusCode != http.StatusOK {
+		return fmt.Errorf("CONNECT: %s", answer.Status)
+	}
+	return err
+}
