@@ -12,6 +12,8 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"slices"
+	"sync"
+	"time"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
@@ -32,8 +34,8 @@ type exchange struct {
 	maxHeaderBytes int
 
 	// Set by RoundTrip.
-	sent     chan struct{} // closed when the request is written, or cannot be
-	switched []byte        // the 101 response and what was read behind it
+	sending  sync.WaitGroup // until the request is written, or cannot be
+	switched []byte         // the 101 response and what was read behind it
 }
 
 func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
@@ -41,6 +43,8 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 	stop := context.AfterFunc(r.Context(), e.closePath)
 	defer stop()
 
+	// Otherwise net/http takes the rest of the upload away once the response starts.
+	_ = http.NewResponseController(w).EnableFullDuplex()
 	w.Header()["Content-Type"] = nil // Do not guess one if the target sends none.
 	proxy := &httputil.ReverseProxy{
 		Rewrite:       rewrite,
@@ -65,11 +69,29 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 	}()
 	proxy.ServeHTTP(w, r)
 	if e.switched != nil {
-		<-e.sent
+		e.sending.Wait()
 		finished = stop() && e.splice(r.Context(), w) == nil
 		return
 	}
 	finished = true
+	e.closePath()
+	e.endUpload(w, r)
+}
+
+// endUpload is done with the request's body, as full duplex demands of a
+// handler. If the body broke off or stalls, nothing after it can be taken for
+// the next request, so the connection ends.
+func (e *exchange) endUpload(w http.ResponseWriter, r *http.Request) {
+	if r.ContentLength == 0 {
+		return
+	}
+	control := http.NewResponseController(w)
+	_ = control.Flush()
+	_ = control.SetReadDeadline(time.Now().Add(drainTimeout))
+	e.sending.Wait()
+	if _, err := io.Copy(io.Discard, r.Body); err != nil {
+		panic(http.ErrAbortHandler)
+	}
 }
 
 // rewrite leaves the request as the caller wrote it, but for the headers that
@@ -89,16 +111,14 @@ func rewrite(r *httputil.ProxyRequest) {
 
 // RoundTrip sends the request without waiting for the path, which saves a round trip.
 func (e *exchange) RoundTrip(request *http.Request) (*http.Response, error) {
-	e.sent = make(chan struct{})
-	go func() {
-		defer close(e.sent)
+	e.sending.Go(func() {
 		out := &watchedWriter{Writer: e.path}
 		// A target that stops reading may still answer. But if the caller's
 		// body broke off, the target would wait for the rest for ever.
 		if request.Write(out) != nil && !out.failed {
 			e.closePath()
 		}
-	}()
+	})
 	if err := e.path.Ready(request.Context()); err != nil {
 		return nil, err
 	}

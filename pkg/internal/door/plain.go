@@ -6,6 +6,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"strconv"
 	"sync"
 	"time"
 
@@ -85,9 +86,11 @@ func (d *Doors) serveRequest(c *caller, w http.ResponseWriter, r *http.Request) 
 }
 
 func writeRefusal(w http.ResponseWriter, why *refusal.Error) {
+	body := statusBody(http.StatusInternalServerError, why)
 	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Content-Length", strconv.Itoa(len(body)))
 	w.WriteHeader(http.StatusInternalServerError)
-	_, _ = w.Write(statusBody(http.StatusInternalServerError, why))
+	_, _ = w.Write(body)
 }
 
 // silent is for the proxy's complaints about broken paths, which the Router reports.
