@@ -91,7 +91,7 @@ agent:
   extraArgs: []
 
 certificates:
-  # At least 1m. Units are h, m and s.
+  # From 1m to 87600h. Units are h, m and s.
   lifetime: 720h
   # auto, or manual to leave it to `kubectl certificate approve`.
   approval: auto

@@ -13,13 +13,14 @@
 {{- end }}
 {{- end }}
 
-{{/* Takes (name, value, least number of seconds). */}}
+{{/* Takes (name, value, least seconds, most hours). */}}
 {{- define "culvert.checkDuration" -}}
 {{- $value := index . 1 }}
 {{- include "culvert.check" (list (first .) $value `(?:[0-9]+(?:\.[0-9]+)?(?:h|m|s|ms))+` "a duration in h, m or s, such as 720h or 90s") }}
 {{- $start := toDate "2006" "2000" }}
-{{- if lt (sub (dateModify $value $start | unixEpoch) (unixEpoch $start)) (last .) }}
-  {{- fail (printf "%s: %q is out of range; the least is %ds" (first .) $value (last .)) }}
+{{- $seconds := sub (dateModify $value $start | unixEpoch) (unixEpoch $start) }}
+{{- if or (lt $seconds (index . 2)) (gt $seconds (mul (last .) 3600)) }}
+  {{- fail (printf "%s: %q is not from %ds to %dh" (first .) $value (index . 2) (last .)) }}
 {{- end }}
 {{- end }}
 
@@ -46,7 +47,7 @@
   {{- include "culvert.check" (list "agent.maxUnavailable" (toString .agent.maxUnavailable | default "0") `[1-9][0-9]*|(?:100|[1-9][0-9]?)%` "a positive number or a percentage from 1% to 100%") }}
   {{- /* The directory is given to the agent's user, so /var/lib by mistake would do harm. */}}
   {{- include "culvert.check" (list "agent.stateHostPath" .agent.stateHostPath `(?:/\w[-\w.]*)*/[-\w.]*culvert[-\w.]*(?:/\w[-\w.]*)*/?` "an absolute path with \"culvert\" in it, such as /var/lib/culvert-agent; the agent becomes the directory's owner") }}
-  {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60) }}
+  {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60 87600) }}
   {{- include "culvert.check" (list "certificates.caSecret" .certificates.caSecret $object "a Secret's name") }}
   {{- include "culvert.checkEach" (list "certificates.revokedNodes" .certificates.revokedNodes $object "a Node's name") }}
   {{- include "culvert.check" (list "dns.clusterIP" .dns.clusterIP $ip "an IP address") }}
@@ -60,7 +61,7 @@
   {{- range $name, $sources := .allowedSources }}
     {{- include "culvert.checkEach" (list (print "allowedSources." $name) $sources $cidr "a CIDR, such as 10.0.0.0/8") }}
   {{- end }}
-  {{- include "culvert.checkDuration" (list "limits.handshakeTimeout" .limits.handshakeTimeout 1) }}
+  {{- include "culvert.checkDuration" (list "limits.handshakeTimeout" .limits.handshakeTimeout 1 1) }}
 {{- end }}
 {{- end }}
 

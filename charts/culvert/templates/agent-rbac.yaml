@@ -13,7 +13,7 @@ rules:
   # Asks for a certificate and waits for it. Every kubelet may do as much.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
-    verbs: [create, get, list, watch]
+    verbs: [create, get, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

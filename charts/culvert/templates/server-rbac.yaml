@@ -58,7 +58,7 @@ rules:
     verbs: [get, list, watch]
     {{- else }}
     resourceNames: [culvert-ca]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, update]
     {{- end }}
   # Not the ports ConfigMap: what agents may dial is the administrator's to say.
   - apiGroups: [""]

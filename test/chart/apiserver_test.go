@@ -1,0 +1,117 @@
+package chart_test
+
+import (
+	"context"
+	"errors"
+	"os/exec"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"culvert.dev/culvert/test/lab"
+	"culvert.dev/culvert/test/prereq"
+)
+
+// Only a real apiserver validates the objects and runs the admission policy.
+func TestOnARealAPIServer(t *testing.T) {
+	prereq.Root(t)
+	prereq.Tools(t, append(lab.Programs(true), "helm", "kubectl")...)
+	dependOn(t, chartDir)
+	l, err := lab.Up(t.Context(), lab.Options{Name: "chart", Bare: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := l.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	install := func(t *testing.T, name, namespace, values string) error {
+		cmd := l.Helm(t.Context(), "upgrade", "--install", name, chartDir, "--namespace", namespace, "--create-namespace", "--reset-values", "--values=-")
+		cmd.Stdin = strings.NewReader(values)
+		_, err := lab.Output(cmd)
+		return err
+	}
+
+	t.Run("upgrades between any values", func(t *testing.T) {
+		for _, values := range []string{"dns: {enabled: false}", everything, deployment, ""} {
+			if err := install(t, "culvert", metav1.NamespaceSystem, values); err != nil {
+				t.Fatal(err)
+			}
+		}
+	})
+	t.Run("refuses a second release", func(t *testing.T) {
+		for name, namespace := range map[string]string{"other": metav1.NamespaceSystem, "culvert": "elsewhere"} {
+			if err := install(t, name, namespace, ""); err == nil || !strings.Contains(err.Error(), "ownership") {
+				t.Errorf("release %s in %s: got %v, want a refusal over ownership", name, namespace, err)
+			}
+		}
+	})
+	t.Run("keeps mirror pods out of the Services", func(t *testing.T) { testMirrorPods(t, l) })
+	t.Run("takes the plain manifests", func(t *testing.T) {
+		for _, cmd := range []*exec.Cmd{
+			l.Helm(t.Context(), "uninstall", "culvert", "--namespace", metav1.NamespaceSystem),
+			l.Kubectl(t.Context(), "apply", "--warnings-as-errors", "--filename", root+"/config/culvert.yaml"),
+		} {
+			if _, err := lab.Output(cmd); err != nil {
+				t.Fatal(err)
+			}
+		}
+	})
+}
+
+// testMirrorPods needs the chart installed in kube-system.
+func testMirrorPods(t *testing.T, l *lab.Lab) {
+	node, err := l.Client.CoreV1().Nodes().Create(t.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "edge"}}, metav1.CreateOptions{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	kubelet := kubeletClient(t, l, node.Name)
+	server := map[string]string{"app.kubernetes.io/name": "culvert", "app.kubernetes.io/component": "server"}
+	dryRun := metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
+	pod := func(labels map[string]string) *corev1.Pod {
+		return &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Name: "pod", Labels: labels},
+			Spec:       corev1.PodSpec{NodeName: node.Name, Containers: []corev1.Container{{Name: "main", Image: "image"}}},
+		}
+	}
+	mirror := func(namespace string, labels map[string]string) error {
+		static := pod(labels)
+		static.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: "hash"}
+		static.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}}
+		_, err := kubelet.CoreV1().Pods(namespace).Create(t.Context(), static, dryRun)
+		return err
+	}
+
+	// The apiserver takes a moment to load a policy.
+	if err := lab.Await(t.Context(), "the policy to refuse a mirror pod", func(context.Context) error {
+		if err := mirror(metav1.NamespaceSystem, server); err == nil || !strings.Contains(err.Error(), "labels of Culvert's server") {
+			return errors.Join(errors.New("the policy did not refuse it"), err)
+		}
+		return nil
+	}); err != nil {
+		t.Fatal(err)
+	}
+	want(t, "another static pod", mirror(metav1.NamespaceSystem, map[string]string{"component": "etcd"}), nil)
+	want(t, "a static pod in another namespace", mirror(metav1.NamespaceDefault, server), nil)
+
+	ours := pod(server)
+	ours.Spec.ServiceAccountName = "culvert-server"
+	_, err = l.Client.CoreV1().Pods(metav1.NamespaceSystem).Create(t.Context(), ours, dryRun)
+	want(t, "the server's own pod", err, nil)
+}
+
+func kubeletClient(t *testing.T, l *lab.Lab, node string) kubernetes.Interface {
+	t.Helper()
+	config := l.Config()
+	config.Impersonate.UserName = "system:node:" + node
+	config.Impersonate.Groups = []string{"system:nodes"}
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return client
+}

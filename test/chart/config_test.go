@@ -1,0 +1,106 @@
+package chart_test
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"culvert.dev/culvert/test/prereq"
+)
+
+func read(t *testing.T, path string) []byte {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return data
+}
+
+func run(t *testing.T, name string, args ...string) string {
+	t.Helper()
+	out, err := exec.CommandContext(t.Context(), name, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s %s: %v\n%s", name, strings.Join(args, " "), err, out)
+	}
+	return string(out)
+}
+
+func TestPlainManifestsAreCurrent(t *testing.T) {
+	prereq.Tools(t, "helm", "bash")
+	generated := filepath.Join(t.TempDir(), "culvert.yaml")
+	run(t, root+"/hack/manifests.sh", generated)
+	committed := read(t, root+"/config/culvert.yaml")
+	if !bytes.Equal(committed, read(t, generated)) {
+		t.Fatal("config/culvert.yaml differs from the chart; run hack/manifests.sh")
+	}
+	want(t, "objects after the Namespace", decode(t, committed)[1:], render(t, ""))
+}
+
+func TestKubeadmAppliesTheByNamePatch(t *testing.T) {
+	prereq.Root(t)
+	prereq.Tools(t, "kubeadm", "unshare")
+	dependOn(t, root+"/config/kubeadm")
+	dir := t.TempDir()
+	t.Setenv("KUBEADM_INIT_DRYRUN_DIR", dir)
+	version := strings.TrimSpace(run(t, "kubeadm", "version", "--output=short"))
+	version, _, _ = strings.Cut(version, "-")
+	run(t, "unshare", "--net", "kubeadm", "init", "phase", "control-plane", "apiserver", "--dry-run",
+		"--kubernetes-version="+version, "--apiserver-advertise-address=192.0.2.1", "--patches="+root+"/config/kubeadm")
+
+	pod := get[*corev1.Pod](t, decode(t, read(t, filepath.Join(dir, "kube-apiserver.yaml"))), "kube-apiserver").Spec
+	want(t, "policy", pod.DNSPolicy, corev1.DNSNone)
+	want(t, "resolver", pod.DNSConfig, &corev1.PodDNSConfig{
+		Nameservers: []string{"10.96.0.53", "127.0.0.53"},
+		Options:     []corev1.PodDNSConfigOption{{Name: "timeout", Value: new("1")}},
+	})
+	command := pod.Containers[0].Command
+	want(t, "program", command[0], "kube-apiserver")
+	want(t, "address types", slices.DeleteFunc(command, func(arg string) bool { return !strings.Contains(arg, "preferred-address") }), []string{
+		"--kubelet-preferred-address-types=Hostname",
+		"--kubelet-preferred-address-types=InternalIP,ExternalIP,Hostname",
+	})
+}
+
+func TestProgramsKnowEveryFlagTheyAreGiven(t *testing.T) {
+	full, deployed := render(t, everything), render(t, deployment)
+	bin := t.TempDir()
+	t.Setenv("CGO_ENABLED", "0")
+	dependOn(t, root+"/cmd")
+	run(t, "go", "build", "-trimpath", "-o", bin, root+"/cmd/culvert-server", root+"/cmd/culvert-agent")
+
+	unit := string(read(t, root+"/config/systemd/culvert-agent.service"))
+	for _, tc := range []struct {
+		program string
+		args    []string
+	}{
+		{"culvert-server", full.container(t, "culvert-server").Args},
+		{"culvert-server", deployed.container(t, "culvert-server").Args},
+		{"culvert-agent", full.container(t, "culvert-agent").Args},
+		{"culvert-agent", full.pod(t, "culvert-agent").InitContainers[0].Args},
+		{"culvert-agent", regexp.MustCompile(`--[a-z-]+=\S+`).FindAllString(unit, -1)},
+	} {
+		// Flags are parsed before --help acts, so their values are checked too.
+		addresses := strings.NewReplacer("$(HOST_ADDRESSES)", "192.0.2.1,2001:db8::1", "$(NODE_ADDRESSES)", "192.0.2.1,2001:db8::1")
+		var args []string
+		for _, arg := range tc.args {
+			args = append(args, addresses.Replace(arg))
+		}
+		help := run(t, filepath.Join(bin, tc.program), append(args, "--help")...)
+		if !strings.HasPrefix(args[0], "-") && !strings.Contains(help, tc.program+" "+args[0]) {
+			t.Errorf("%s has no subcommand %s", tc.program, args[0])
+		}
+		for name := range flags(args) {
+			if !regexp.MustCompile(`(?m)^ +(-\w, )?--` + name + `[ \[]`).MatchString(help) {
+				t.Errorf("%s --help lacks --%s", tc.program, name)
+			}
+		}
+	}
+}

@@ -1,0 +1,160 @@
+package chart_test
+
+import (
+	"reflect"
+	"slices"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+)
+
+func want[T any](t *testing.T, what string, got, wanted T) {
+	t.Helper()
+	if !reflect.DeepEqual(got, wanted) {
+		t.Errorf("%s: got %+v, want %+v", what, got, wanted)
+	}
+}
+
+// wantConfined checks that a container is root only if it holds capabilities, and holds no others.
+func wantConfined(t *testing.T, container corev1.Container, capabilities ...corev1.Capability) {
+	t.Helper()
+	id := int64(65532)
+	if len(capabilities) > 0 {
+		id = 0
+	}
+	want(t, container.Name+"'s security context", container.SecurityContext, &corev1.SecurityContext{
+		RunAsNonRoot:             new(id != 0),
+		RunAsUser:                &id,
+		RunAsGroup:               &id,
+		AllowPrivilegeEscalation: new(false),
+		ReadOnlyRootFilesystem:   new(true),
+		SeccompProfile:           &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
+		Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: capabilities},
+	})
+}
+
+func hostPaths(pod corev1.PodSpec) []string {
+	var paths []string
+	for _, volume := range pod.Volumes {
+		if volume.HostPath != nil {
+			paths = append(paths, volume.HostPath.Path)
+		}
+	}
+	return paths
+}
+
+func TestServerHasOnlyThePrivilegesItNeeds(t *testing.T) {
+	for name, tc := range map[string]struct {
+		values       string
+		hostNetwork  bool
+		intercept    string
+		capabilities []corev1.Capability
+		hostPaths    []string
+	}{
+		"default":         {"", true, "true", []corev1.Capability{"NET_ADMIN", "NET_RAW"}, []string{"/run/xtables.lock"}},
+		"no interception": {"intercept: {enabled: false}", true, "false", nil, nil},
+		"on port 443":     {"{intercept: {enabled: false}, server: {listen: {link: 443}}}", true, "false", []corev1.Capability{"NET_BIND_SERVICE"}, nil},
+		"deployment":      {deployment, false, "false", nil, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			pod := render(t, tc.values).pod(t, "culvert-server")
+			wantConfined(t, pod.Containers[0], tc.capabilities...)
+			want(t, "host network", pod.HostNetwork, tc.hostNetwork)
+			want(t, "host paths", hostPaths(pod), tc.hostPaths)
+			want(t, "--intercept", flags(pod.Containers[0].Args)["intercept"], tc.intercept)
+		})
+	}
+}
+
+func TestAgentIsUnprivileged(t *testing.T) {
+	pod := render(t, "").pod(t, "culvert-agent")
+	wantConfined(t, pod.Containers[0])
+	want(t, "host paths", hostPaths(pod), nil)
+	want(t, "init containers", len(pod.InitContainers), 0)
+}
+
+func TestAgentStaysUnprivilegedWithStateOnTheHost(t *testing.T) {
+	pod := render(t, "agent: {stateHostPath: /var/lib/culvert-agent}").pod(t, "culvert-agent")
+	wantConfined(t, pod.Containers[0])
+	wantConfined(t, pod.InitContainers[0], "CHOWN")
+	want(t, "host paths", hostPaths(pod), []string{"/var/lib/culvert-agent"})
+}
+
+func TestPodsNeedNoClusterDNS(t *testing.T) {
+	for _, values := range []string{"", deployment} {
+		r := render(t, values)
+		want(t, "server", r.pod(t, "culvert-server").DNSPolicy, corev1.DNSDefault)
+		want(t, "agent", r.pod(t, "culvert-agent").DNSPolicy, corev1.DNSDefault)
+	}
+}
+
+func TestProbesAskWhereTheProgramsListen(t *testing.T) {
+	r := render(t, everything)
+	agent, server := r.container(t, "culvert-agent"), r.container(t, "culvert-server")
+	for _, probe := range []*corev1.Probe{agent.ReadinessProbe, agent.LivenessProbe} {
+		want(t, "agent's probe", probe.HTTPGet.Host+":"+probe.HTTPGet.Port.String(), flags(agent.Args)["health-address"])
+	}
+	for _, probe := range []*corev1.Probe{server.ReadinessProbe, server.LivenessProbe} {
+		if !slices.Contains(server.Ports, corev1.ContainerPort{Name: probe.HTTPGet.Port.StrVal, ContainerPort: 20004}) {
+			t.Errorf("server's probe asks port %s, which is not the metrics port among %+v", &probe.HTTPGet.Port, server.Ports)
+		}
+	}
+	for _, container := range []corev1.Container{agent, server} {
+		// A liveness probe on /readyz would restart a program that is only waiting.
+		want(t, "liveness path", container.LivenessProbe.HTTPGet.Path, "/healthz")
+		want(t, "readiness path", container.ReadinessProbe.HTTPGet.Path, "/readyz")
+	}
+}
+
+func TestRollouts(t *testing.T) {
+	r := render(t, "")
+	server := get[*appsv1.DaemonSet](t, r, "culvert-server").Spec.UpdateStrategy.RollingUpdate
+	want(t, "servers beyond one a host", server.MaxSurge.String(), "0")
+	want(t, "servers down at once", server.MaxUnavailable.String(), "1")
+	agent := get[*appsv1.DaemonSet](t, r, "culvert-agent").Spec.UpdateStrategy.RollingUpdate
+	want(t, "offline nodes that a rollout bears", agent.MaxUnavailable.String(), "100%")
+}
+
+func TestChangesThatRestartNoPod(t *testing.T) {
+	before := render(t, "")
+	ports := render(t, "ports: {http: [9100], https: [9443], localhost: [9100]}")
+	want(t, "server after a change of ports", ports.pod(t, "culvert-server"), before.pod(t, "culvert-server"))
+	want(t, "agent after a change of ports", ports.pod(t, "culvert-agent"), before.pod(t, "culvert-agent"))
+	want(t, "Services after a change of ports", all[*corev1.Service](ports), all[*corev1.Service](before))
+
+	cloud := render(t, "{server: {address: example.com}, certificates: {revokedNodes: [a], lifetime: 1h}}")
+	want(t, "agent after a change in the cloud", cloud.pod(t, "culvert-agent"), before.pod(t, "culvert-agent"))
+}
+
+func TestGoMemoryLimitFollowsTheContainers(t *testing.T) {
+	for values, wanted := range map[string][]string{
+		"": {"50331648"},
+		"agent: {resources: {limits: {memory: 1.5Gi}}}":          {"1207959552"},
+		"agent: {resources: {limits: {memory: 100M}}}":           {"75000000"},
+		"agent: {resources: {limits: {memory: 200000000}}}":      {"150000000"},
+		"agent: {resources: {limits: null}}":                     nil,
+		"agent: {extraEnv: [{name: GOMEMLIMIT, value: '9MiB'}]}": {"9MiB"},
+	} {
+		var got []string
+		for _, variable := range render(t, values).container(t, "culvert-agent").Env {
+			if variable.Name == "GOMEMLIMIT" {
+				got = append(got, variable.Value)
+			}
+		}
+		want(t, "GOMEMLIMIT with "+values, got, wanted)
+	}
+}
+
+func TestImages(t *testing.T) {
+	r := render(t, "")
+	want(t, "server", r.container(t, "culvert-server").Image, "culvert.dev/culvert-server:0.1.0")
+	want(t, "agent", r.container(t, "culvert-agent").Image, "culvert.dev/culvert-agent:0.1.0")
+
+	r = render(t, everything)
+	want(t, "server", r.container(t, "culvert-server").Image, "registry.example.com:5000/edge/culvert-server:v2")
+	want(t, "agent", r.container(t, "culvert-agent").Image, "registry.example.com:5000/edge/culvert-agent:v1")
+	for _, workload := range []string{"culvert-server", "culvert-agent"} {
+		want(t, "pull secrets", r.pod(t, workload).ImagePullSecrets, []corev1.LocalObjectReference{{Name: "pull"}})
+	}
+}
