@@ -1,0 +1,195 @@
+package link
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+)
+
+const maxSessionID = 64
+
+// Connect starts a session on conn, as the side that dialed. ctx bounds only the
+// handshake, and meta becomes the peer's PeerMeta.
+//
+// If the peer still holds previous, which may be nil, Connect moves it to conn
+// and returns it, even if its old connection is alive. Otherwise it returns a
+// new session and closes previous. On error it closes conn and leaves previous
+// as it was; if the peer refused, the error is that *Error.
+func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, cfg *Config) (*Session, error) {
+	config, c := cfg.withDefaults(), newConnection(conn)
+	mine := newHello(config, meta)
+	mine.session, mine.received = previous.resumePoint(true)
+	var theirs hello
+	err := c.during(ctx, func() (err error) {
+		if err = c.writeHello(mine); err != nil {
+			return err
+		}
+		sent := time.Now()
+		theirs, err = c.readHello()
+		c.firstRTT = time.Since(sent)
+		if err == nil && (theirs.session == "" || theirs.version != protocolVersion) {
+			return protocolError("it answered with version %d and session %q", theirs.version, theirs.session)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.live = liveness{dialer: true, heartbeat: config.Heartbeat, trustTCP: c.socket.known() && !config.Indirect}
+	if theirs.session == mine.session {
+		return previous.attach(c, theirs, nil)
+	}
+	return newSession(theirs.session, true, config).attach(c, theirs, previous)
+}
+
+// Accept is Connect for the side that listened. previous must be nil or the
+// session held for the same authenticated identity as conn's: the link itself
+// checks only that the peer knows the session's id.
+func Accept(ctx context.Context, conn net.Conn, previous *Session, meta Meta, cfg *Config) (*Session, error) {
+	config, c := cfg.withDefaults(), newConnection(conn)
+	mine := newHello(config, meta)
+	var theirs hello
+	err := c.during(ctx, func() (err error) {
+		if theirs, err = c.readHello(); err != nil {
+			return err
+		}
+		mine.session, mine.received = previous.resumePoint(false)
+		if mine.session == "" || mine.session != theirs.session {
+			mine.session, mine.received, theirs.received = rand.Text(), 0, 0
+		}
+		return c.writeHello(mine)
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.live = liveness{heartbeat: min(theirs.heartbeat, maxHeartbeat)}
+	if theirs.session == mine.session {
+		return previous.attach(c, theirs, nil)
+	}
+	return newSession(mine.session, false, config).attach(c, theirs, previous)
+}
+
+// Refuse takes the place of Accept: it makes the peer's Connect return why, and
+// closes conn. It takes at most two seconds after the peer's hello.
+func Refuse(ctx context.Context, conn net.Conn, why *Error) {
+	if why == nil {
+		why = &Error{CodeForbidden, "the link was refused"}
+	}
+	c := newConnection(conn)
+	defer c.close()
+	// The peer is turned away whether or not it hears why.
+	_ = c.during(ctx, func() error {
+		if _, err := c.readHello(); err != nil {
+			return err
+		}
+		defer time.AfterFunc(lingerTime, c.close).Stop()
+		_, err := conn.Write(appendFrame(nil, kindGoodbye, appendError(nil, why)))
+		return err
+	})
+}
+
+func newHello(config Config, meta Meta) hello {
+	return hello{version: protocolVersion, heartbeat: config.Heartbeat, maxStreams: min(config.MaxStreams, 1<<30), meta: meta}
+}
+
+// during runs a handshake, and closes the connection if it fails or ctx ends first.
+func (c *connection) during(ctx context.Context, handshake func() error) error {
+	stop := context.AfterFunc(ctx, c.close)
+	err := handshake()
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err == nil {
+		return nil
+	}
+	c.close()
+	if reason := (*Error)(nil); errors.As(err, &reason) {
+		return err
+	}
+	return fmt.Errorf("link handshake: %w", err)
+}
+
+func (c *connection) writeHello(h hello) error {
+	payload := appendHello(nil, h)
+	if len(payload) > maxMetaPayload || len(h.meta) > maxMetaPairs {
+		return &Error{CodeLimit, fmt.Sprintf("a hello may hold %d bytes and %d keys", maxMetaPayload, maxMetaPairs)}
+	}
+	_, err := c.conn.Write(appendFrame(nil, kindHello, payload))
+	return err
+}
+
+func (c *connection) readHello() (hello, error) {
+	fr, err := c.frames.next()
+	if errors.Is(err, io.EOF) {
+		err = fmt.Errorf("the peer hung up: %w", err)
+	}
+	if err != nil {
+		return hello{}, err
+	}
+	defer fr.payload.free()
+	f := fields{rest: fr.payload.data}
+	switch fr.kind {
+	case kindGoodbye:
+		if why := f.reason(); !f.bad {
+			return hello{}, why
+		}
+	case kindHello:
+		if h := f.hello(); !f.bad && h.version >= protocolVersion && len(h.session) <= maxSessionID {
+			return h, nil
+		}
+	}
+	return hello{}, protocolError("its first frame is not a valid hello")
+}
+
+// resumePoint returns what a hello needs to resume s, or zeros if s cannot be.
+func (s *Session) resumePoint(dialer bool) (id string, received int64) {
+	if s == nil || s.dialer != dialer {
+		return "", 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.state == Closed {
+		return "", 0
+	}
+	return s.id, s.received
+}
+
+// attach makes c the session's connection, and closes the session that s replaces.
+func (s *Session) attach(c *connection, peer hello, replaced *Session) (*Session, error) {
+	if replaced != nil && peer.received == 0 {
+		replaced.Close(&Error{CodeReplaced, "the link was replaced by a new session; one side had restarted or given up waiting"})
+	}
+	s.mu.Lock()
+	defer s.unlock()
+	if s.state == Closed {
+		go c.close()
+		return nil, fmt.Errorf("the session ended while it was being resumed: %w", s.err)
+	}
+	if peer.received > s.flight.end {
+		go c.close()
+		return nil, protocolError("it claims %d bytes, but %d were sent", peer.received, s.flight.end)
+	}
+	switch old := s.conn; {
+	case old == nil:
+	case s.dialer:
+		go old.close()
+	default:
+		// The dialer uses the old connection until our hello reaches it, and
+		// would take an early close for an outage.
+		old.linger()
+	}
+	now := s.now()
+	c.live.doubt, c.live.heardAt, c.live.spokeAt, c.live.askedAt, c.live.beatAt = minDoubt, now, now, never, never
+	s.conn, s.peer, s.pacer, s.expireAt = c, peer, newPacer(), never
+	s.flight.acknowledge(peer.received)
+	s.flight.rewind()
+	c.acked = s.received
+	c.ackDue = s.received > 0 // More may have come over the old connection since our hello.
+	s.setState(Connected, nil)
+	go s.readLoop(c)
+	return s, nil
+}

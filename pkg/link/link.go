@@ -1,0 +1,140 @@
+// Package link carries many byte streams between two peers over one net.Conn
+// at a time, and moves them to a new connection when that one is lost.
+//
+// It promises that a stream delivers exactly the bytes that were written or
+// ends with an error, never with a false end of file; that a stalled stream
+// delays no other; and that nothing a peer sends grows memory or goroutines
+// without bound. It does not authenticate: callers run it over mutual TLS and
+// offer a session for resumption only to the identity that started it.
+//
+// The wire format is in frame.go and docs/protocol.md. The rules are in mux,
+// flight, pacer and liveness, which touch neither a socket nor the clock;
+// Session connects them to both.
+package link
+
+import (
+	"cmp"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+)
+
+// Code says why a stream or session ended. Codes that this package does not
+// define pass through it unchanged.
+type Code string
+
+// The codes that the link itself uses or expects.
+const (
+	CodeForbidden  Code = "Forbidden"  // the peer's policy does not allow it
+	CodeDialFailed Code = "DialFailed" // the peer could not reach the target
+	CodeLimit      Code = "Limit"      // too many streams or notices
+	CodeLinkLost   Code = "LinkLost"   // the connection is gone and was not replaced in time
+	CodeAborted    Code = "Aborted"    // one end of the stream gave up
+	CodeProtocol   Code = "Protocol"   // the peer broke the protocol
+	CodeReplaced   Code = "Replaced"   // a new session took this one's place
+	CodeShutdown   Code = "Shutdown"   // the session was closed on purpose
+)
+
+// Error is a reason that can cross the link. When it comes from the peer, its
+// text is bounded and holds only printable characters.
+type Error struct {
+	Code    Code
+	Message string
+}
+
+func (e *Error) Error() string {
+	return cmp.Or(e.Message, string(e.Code))
+}
+
+// printable makes text safe for a log line or a terminal, in at most limit bytes.
+func printable(text string, limit int) string {
+	text = strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text[:min(len(text), limit)])
+	return strings.Clone(strings.ToValidUTF8(text[:min(len(text), limit)], ""))
+}
+
+// Meta is a small set of named values that the link carries without reading.
+type Meta map[string]string
+
+// Target is what the opener of a stream asks to be connected to.
+type Target struct {
+	Node string
+	Port uint16
+	Meta Meta
+}
+
+// State is the condition of a session's connection.
+type State int
+
+const (
+	// Connected means that the peer answers.
+	Connected State = iota
+	// Doubted means that the connection looks dead but is kept. A dialer should
+	// race a new one, and give that up if the state returns to Connected.
+	Doubted
+	// Suspended means that there is no connection. Streams wait for a new one.
+	Suspended
+	// Closed is final.
+	Closed
+)
+
+func (s State) String() string {
+	if s < Connected || s > Closed {
+		return "State(" + strconv.Itoa(int(s)) + ")"
+	}
+	return [...]string{"Connected", "Doubted", "Suspended", "Closed"}[s]
+}
+
+// Config holds a session's settings. Sessions may share one, which must not
+// change afterwards. Zero values select the defaults. A resumed session keeps
+// its first Config, except for Heartbeat and Indirect.
+type Config struct {
+	// Budget bounds buffers. The default is 64 MiB for each session.
+	Budget *Budget
+	// MaxStreams bounds the streams of one session. The default is 1024.
+	MaxStreams int
+	// Heartbeat is how long the dialing side stays silent. The default is 12.5 s.
+	Heartbeat time.Duration
+	// ResumeWindow is how long a suspended session waits. The default is 60 s.
+	ResumeWindow time.Duration
+	// Indirect has the peer answer every heartbeat. Set it when TCP ends at a
+	// proxy, whose acknowledgements say nothing about the peer.
+	Indirect bool
+
+	// OnStream gets each stream that the peer opens, on a goroutine of its own.
+	// It must see to Confirm or Reset, and to Close. If nil, streams are refused.
+	OnStream func(*Session, *Stream)
+	// OnNotice gets what the peer passed to Notify. It must not block.
+	OnNotice func(*Session, Meta)
+	// OnState gets each change of state with its cause, in order, starting with
+	// Connected, perhaps before Connect or Accept returns. It must not block.
+	OnState func(*Session, State, error)
+}
+
+const (
+	defaultBudget       = 64 << 20
+	defaultMaxStreams   = 1024
+	defaultResumeWindow = time.Minute
+	// defaultHeartbeat is short enough to notice a dead server within 15 s, and
+	// long enough to cost under 1 MB a day.
+	defaultHeartbeat = 12500 * time.Millisecond
+)
+
+func (c *Config) withDefaults() Config {
+	var filled Config
+	if c != nil {
+		filled = *c
+	}
+	if filled.Budget == nil {
+		filled.Budget = NewBudget(defaultBudget)
+	}
+	filled.MaxStreams = cmp.Or(max(filled.MaxStreams, 0), defaultMaxStreams)
+	filled.Heartbeat = cmp.Or(max(filled.Heartbeat, 0), defaultHeartbeat)
+	filled.ResumeWindow = cmp.Or(max(filled.ResumeWindow, 0), defaultResumeWindow)
+	return filled
+}

@@ -1,0 +1,200 @@
+package link
+
+import (
+	"errors"
+	"io"
+	"time"
+)
+
+const (
+	// Less than ackBytes is acknowledged after ackDelay, unless a reply carries
+	// the acknowledgement sooner. That halves the packets of an interactive stream.
+	ackBytes = 1 << 10
+	ackDelay = 25 * time.Millisecond
+)
+
+// progressReader reports every read that brought bytes.
+type progressReader struct {
+	io.Reader
+	progress func()
+}
+
+func (r progressReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if n > 0 {
+		r.progress()
+	}
+	return n, err
+}
+
+// readLoop applies c's frames until c fails or is closed. Once c is no longer
+// the session's connection, its frames are read and dropped.
+func (s *Session) readLoop(c *connection) {
+	progress := func() { s.hear(c) }
+	if c.wire != nil {
+		c.wire.progress = progress
+	} else {
+		c.frames.source = progressReader{c.conn, progress}
+	}
+	for {
+		fr, err := c.frames.next()
+		if err != nil {
+			s.readFailed(c, err)
+			return
+		}
+		c.partialSince = never
+		if notice, ok := s.receive(c, fr); ok && s.config.OnNotice != nil {
+			s.config.OnNotice(s, notice)
+		}
+	}
+}
+
+func (s *Session) readFailed(c *connection, err error) {
+	s.mu.Lock()
+	var violation *Error
+	switch {
+	case s.conn != c:
+		if c.lingering != nil {
+			c.lingering.Stop()
+		}
+		defer c.close()
+	case errors.As(err, &violation) && violation.Code == CodeProtocol:
+		s.close(violation)
+	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
+		s.suspend("it was closed from the other side")
+	default:
+		s.suspend(err.Error())
+	}
+	s.unlock()
+}
+
+// hear records that bytes arrived, even if only part of a frame or TLS record.
+func (s *Session) hear(c *connection) {
+	s.mu.Lock()
+	defer s.unlock()
+	if s.conn != c {
+		return
+	}
+	now := s.now()
+	c.live.hear(now, s.flight.bytes() > 0)
+	s.setState(Connected, nil)
+	// The sender of a frame that takes long to arrive must hear from us meanwhile.
+	if c.partialSince = min(c.partialSince, now); now-c.partialSince >= prodInterval {
+		c.partialSince = now
+		c.ackNow()
+	}
+}
+
+// receive applies and frees one frame. If it is a notice, it returns that.
+func (s *Session) receive(c *connection, fr frame) (notice Meta, isNotice bool) {
+	s.mu.Lock()
+	defer s.unlock()
+	if s.conn == c && fr.kind >= firstSequenced {
+		if violation := s.receiveSequenced(c, fr); violation != nil {
+			s.close(violation)
+		}
+		return nil, false
+	}
+	defer fr.payload.free()
+	if s.conn != c {
+		return nil, false
+	}
+	f := fields{rest: fr.payload.data}
+	switch fr.kind {
+	case kindPing:
+		c.ackNow()
+	case kindAck:
+		offset, held := f.offset(), time.Duration(f.count())*time.Microsecond
+		if f.bad = f.bad || offset > s.flight.end; !f.bad {
+			s.acknowledge(c, offset, held)
+		}
+	case kindPosition:
+		c.readOffset = f.offset()
+		f.bad = f.bad || c.readOffset > s.received
+	case kindNotice:
+		notice, isNotice = f.meta(), true
+	case kindGoodbye:
+		if why := f.reason(); !f.bad {
+			s.conn = nil
+			go c.close()
+			s.close(why)
+		}
+	}
+	if f.bad {
+		s.close(protocolError("frame %#x is malformed or out of range", byte(fr.kind)))
+	}
+	return notice, isNotice && !f.bad
+}
+
+func (s *Session) acknowledge(c *connection, offset int64, held time.Duration) {
+	now := s.now()
+	b := s.flight.acknowledge(offset)
+	if s.flight.bytes() == 0 && !c.live.pinged {
+		c.live.askedAt = never
+	}
+	if b == nil || !b.timed {
+		return
+	}
+	rtt := now - b.sentAt
+	if held < rtt {
+		rtt -= held
+	}
+	// Asking the kernel costs a system call, so only a busy sender does.
+	if s.pacer.sample(b, rtt, s.flight.end, now) && s.pacer.last.limited {
+		if total := c.socket.retransmits(); total != c.retransmits {
+			c.retransmits = total
+			s.pacer.sawLoss(now)
+		}
+	}
+}
+
+func (s *Session) receiveSequenced(c *connection, fr frame) *Error {
+	start := c.readOffset
+	c.readOffset += int64(fr.size)
+	if start < s.received { // A replay of what came over an earlier connection.
+		fr.payload.free()
+		if c.readOffset > s.received {
+			return protocolError("a replayed frame differs from the original")
+		}
+		return nil
+	}
+	s.received, c.receivedAt = c.readOffset, s.now()
+	st, violation := s.mux.receive(fr, s.denial(fr.kind))
+	switch {
+	case st == nil:
+	case fr.kind == kindOpen:
+		st.session = s
+		s.handlers++
+		go s.serve(st)
+	default:
+		st.deliverDirectly()
+	}
+	if s.received-c.acked >= ackBytes {
+		c.ackNow()
+	} else if s.received > c.acked {
+		c.ackAt = min(c.ackAt, c.receivedAt+ackDelay)
+	}
+	return violation
+}
+
+// denial says why a frame of kind k may not open a stream, if it may not.
+func (s *Session) denial(k kind) *Error {
+	switch {
+	case k != kindOpen:
+		return nil
+	case s.config.OnStream == nil:
+		return &Error{CodeForbidden, "this side of the link accepts no streams"}
+	case s.handlers/2 >= s.config.MaxStreams: // A handler can outlive a stream that was reset.
+		return tooManyStreams(s.config.MaxStreams)
+	}
+	return nil
+}
+
+func (s *Session) serve(st *Stream) {
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.handlers--
+	}()
+	s.config.OnStream(s, st)
+}

@@ -1,0 +1,161 @@
+package link
+
+import "container/list"
+
+const (
+	// sparseBytes is how much a stream may send ahead of bulk data in one round trip.
+	sparseBytes = 4 << 10
+	// maxUrgent ends the urgent part of a batch, which may pass it by one stream's frames.
+	maxUrgent = 16 << 10
+)
+
+// debt is the set of control frames that a stream has yet to send. Keeping
+// flags instead of a queue of frames bounds it.
+type debt uint8
+
+const (
+	owesOpen debt = 1 << iota
+	owesConfirm
+	owesCredit
+	owesRelease
+	owesStop
+	owesEnd
+	owesReset
+)
+
+func (st *Stream) owe(d debt) {
+	if st.mux.streams[st.id] == st {
+		st.owes |= d
+		st.mux.schedule(st)
+	}
+}
+
+// sendable is how much of the current Write may go now.
+func (st *Stream) sendable() int {
+	if st.writeError() != nil {
+		return 0
+	}
+	return min(len(st.pending), st.credit)
+}
+
+// schedule puts st in the queues where it belongs, keeping its place there.
+func (m *mux) schedule(st *Stream) {
+	hasData := st.sendable() > 0
+	place(&m.urgent, &st.urgentTurn, st, st.owes != 0 || hasData && st.sparse)
+	place(&m.bulk, &st.bulkTurn, st, hasData && !st.sparse)
+}
+
+func place(queue *list.List, turn **list.Element, st *Stream, belongs bool) {
+	switch {
+	case belongs && *turn == nil:
+		*turn = queue.PushBack(st)
+	case !belongs && *turn != nil:
+		queue.Remove(*turn)
+		*turn = nil
+	}
+}
+
+func first(queue *list.List) *Stream {
+	st, _ := queue.Front().Value.(*Stream)
+	return st
+}
+
+// offer makes p the stream's current Write. acked and end are the flight's: a
+// stream's allowance of sparse bytes is renewed once per round trip.
+func (st *Stream) offer(p []byte, acked, end int64) {
+	if acked > st.sparseSince {
+		st.sparseUsed, st.sparseSince = 0, end
+	}
+	st.pending = p
+	st.sparse = len(p) <= sparseBytes-st.sparseUsed
+	if st.sparse {
+		st.sparseUsed += len(p)
+	}
+	st.mux.schedule(st)
+}
+
+func (m *mux) hasUrgent() bool { return m.urgent.Len() > 0 || len(m.refusals) > 0 }
+
+func (m *mux) hasBulk() bool { return m.bulk.Len() > 0 }
+
+// fill appends the next frames to b: urgent ones, and then bulk data from one
+// stream after another until b holds about quantum bytes. Small writes go ahead
+// only if sparse is set; otherwise they wait their turn as bulk.
+func (m *mux) fill(b []byte, quantum int, sparse bool) []byte {
+	for len(m.refusals) > 0 && len(b) < maxUrgent {
+		b = appendData(b, kindReset, m.refusals[0].id, appendError(nil, m.refusals[0].why))
+		m.refusals = m.refusals[1:]
+	}
+	for m.urgent.Len() > 0 && len(b) < maxUrgent {
+		st := first(&m.urgent)
+		b = st.appendOwed(b)
+		if st.sparse && sparse {
+			b = st.appendPending(b, sparseBytes)
+		}
+		st.sparse = false
+		m.schedule(st)
+		st.retireIfDone()
+	}
+	// A stream's open is urgent, and must precede its data.
+	for m.urgent.Len() == 0 && m.hasBulk() && len(b) < quantum {
+		st := first(&m.bulk)
+		b = st.appendPending(b, quantum-len(b))
+		m.bulk.MoveToBack(st.bulkTurn)
+		m.schedule(st)
+	}
+	return b
+}
+
+func (st *Stream) appendOwed(b []byte) []byte {
+	owes := st.owes
+	st.owes = 0
+	if owes&owesOpen != 0 {
+		b = appendData(b, kindOpen, st.id, appendTarget(nil, st.target))
+	}
+	if owes&owesConfirm != 0 {
+		b = appendNumbers(b, kindConfirm, st.id)
+	}
+	if owes&owesReset != 0 {
+		st.mux.remove(st)
+		return appendData(b, kindReset, st.id, appendError(nil, st.err))
+	}
+	if owes&owesCredit != 0 {
+		b = appendNumbers(b, kindCredit, st.id, uint64(st.window.credit()))
+	}
+	if owes&owesRelease != 0 && st.credit > initialWindow {
+		b = appendNumbers(b, kindRelease, st.id, uint64(st.credit-initialWindow))
+		st.credit = initialWindow
+	}
+	if owes&owesEnd != 0 {
+		b = appendNumbers(b, kindEnd, st.id)
+		st.sentEnd = true
+	}
+	if owes&owesStop != 0 {
+		b = appendNumbers(b, kindStop, st.id)
+	}
+	return b
+}
+
+func (st *Stream) appendPending(b []byte, limit int) []byte {
+	n := min(st.sendable(), limit)
+	if n == 0 {
+		return b
+	}
+	k := kindData
+	if st.credit -= n; st.credit == 0 {
+		k = kindStarved
+	}
+	b = appendData(b, k, st.id, st.pending[:n])
+	st.active = true
+	if st.pending = st.pending[n:]; len(st.pending) == 0 {
+		st.writable.Broadcast()
+	}
+	return b
+}
+
+// retireIfDone forgets a closed stream once the peer has been told everything.
+func (st *Stream) retireIfDone() {
+	if st.closed && st.owes == 0 {
+		st.mux.remove(st)
+	}
+}

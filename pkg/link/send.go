@@ -1,0 +1,201 @@
+package link
+
+import (
+	"cmp"
+	"time"
+)
+
+const (
+	// sparseHeadroom is how far small writes may go beyond the pacer's limit.
+	sparseHeadroom = 64 << 10
+	// scarceFlight is the limit on bulk bytes in flight once the budget is spent.
+	scarceFlight = 128 << 10
+	// Control frames ignore the pacer. These stop even them when the peer does
+	// not acknowledge.
+	maxUnackedBytes   = maxFlight + 1<<20
+	maxUnackedBatches = 16 << 10
+
+	minUnsent = 16 << 10
+)
+
+func (s *Session) mayAddBatch() bool {
+	return len(s.flight.batches) < maxUnackedBatches && s.flight.bytes() < maxUnackedBytes
+}
+
+func (s *Session) maySendBulk() bool {
+	inFlight := s.flight.bytes()
+	return s.mux.hasBulk() && (inFlight < scarceFlight || s.config.Budget.free() > 0) && s.pacer.allows(inFlight)
+}
+
+func (s *Session) hasWork(c *connection) bool {
+	if s.conn != c {
+		return len(c.outbox) > 0 && s.state == Closed
+	}
+	return c.ackDue || len(c.outbox) > 0 || s.flight.hasUnwritten() ||
+		s.mayAddBatch() && (s.mux.hasUrgent() || s.maySendBulk())
+}
+
+func (s *Session) startWriter() {
+	if c := s.conn; c != nil && !c.writing && s.hasWork(c) {
+		c.writing = true
+		go s.writeLoop(c)
+	}
+}
+
+// writeLoop writes until nothing is left. Its starter has set c.writing.
+func (s *Session) writeLoop(c *connection) {
+	s.mu.Lock()
+	defer s.unlock()
+	for s.hasWork(c) {
+		s.writeOnce(c)
+	}
+	c.writing = false
+}
+
+// writeInline does one write on the caller's goroutine, if one is due and no
+// writer is running. It reports whether it did, having released the lock.
+func (s *Session) writeInline() bool {
+	c := s.conn
+	if c == nil || c.writing || !s.hasWork(c) {
+		return false
+	}
+	c.writing = true
+	s.writeOnce(c)
+	if s.conn != c {
+		go s.writeLoop(c) // A goodbye may be waiting.
+	} else {
+		c.writing = false
+	}
+	return true
+}
+
+// writeOnce writes the waiting unsequenced frames and at most one batch. It
+// releases the lock while it does.
+func (s *Session) writeOnce(c *connection) {
+	control, b := s.takeOutput(c)
+	unsent := max(minUnsent, 4*s.pacer.quantum())
+	s.setTimer()
+	s.mu.Unlock()
+	var frames []byte
+	if b != nil {
+		frames = b.data
+		if unsent > 2*c.unsentLimit || unsent < c.unsentLimit/2 {
+			c.unsentLimit = unsent
+			c.socket.limitUnsent(unsent)
+		}
+	}
+	err := c.write(control, frames)
+	s.mu.Lock()
+	if b != nil {
+		b.drop()
+	}
+	if err != nil && s.conn == c {
+		s.writeFailed(c, err)
+	}
+}
+
+// writeFailed leaves the reader a moment to find a goodbye among what has
+// already arrived. Meanwhile further writes fail too, and are kept for replay.
+func (s *Session) writeFailed(c *connection, err error) {
+	if c.lingering != nil {
+		return
+	}
+	c.lingering = time.AfterFunc(ackDelay, func() {
+		s.mu.Lock()
+		defer s.unlock()
+		if s.conn == c {
+			s.suspend(err.Error())
+		}
+	})
+}
+
+// takeOutput returns what to write next. The caller must drop the batch.
+func (s *Session) takeOutput(c *connection) (control []byte, b *batch) {
+	control, c.outbox = c.outbox, nil
+	if s.conn != c {
+		return control, nil
+	}
+	now := s.now()
+	if c.ackDue || s.received > c.acked {
+		held := min(now-c.receivedAt, patience)
+		control = appendNumbers(control, kindAck, uint64(s.received), uint64(held.Microseconds()))
+		c.acked, c.ackDue, c.ackAt, c.live.spokeAt = s.received, false, never, now
+	}
+	if !s.flight.hasUnwritten() && s.mayAddBatch() {
+		s.addBatch(now)
+	}
+	if !s.flight.hasUnwritten() {
+		return control, nil
+	}
+	b = s.flight.nextUnwritten()
+	if b.start != c.writeOffset {
+		control = appendNumbers(control, kindPosition, uint64(b.start))
+	}
+	c.writeOffset, c.live.spokeAt = b.end, now
+	c.live.expect(now)
+	return control, b
+}
+
+func (s *Session) addBatch(now time.Duration) {
+	quantum := 0
+	if s.maySendBulk() {
+		quantum = s.pacer.quantum()
+	} else if !s.mux.hasUrgent() {
+		return
+	}
+	frames := newChunk(max(quantum+maxDataHeader, 2*maxUrgent))
+	frames.data = s.mux.fill(frames.data, quantum, s.flight.bytes() < s.pacer.limit+sparseHeadroom)
+	switch size := len(frames.data); {
+	case size == 0:
+		frames.free()
+		return
+	case size <= cap(frames.data)/2: // It may be kept for a while, so it should fit.
+		roomy := frames
+		frames = newChunk(size)
+		frames.data = append(frames.data, roomy.data...)
+		roomy.free()
+	}
+	s.flight.add(frames, now)
+}
+
+// sayGoodbye detaches the connection, which writes the last control frames of
+// streams that were closed in good order, then why, and is closed soon after.
+func (s *Session) sayGoodbye(why *Error) {
+	c := s.conn
+	if !s.flight.hasUnwritten() && c.writeOffset == s.flight.end {
+		c.outbox = s.mux.fill(c.outbox, 0, false)
+	}
+	c.outbox = appendFrame(c.outbox, kindGoodbye, appendError(nil, why))
+	s.conn = nil
+	c.linger()
+	if !c.writing {
+		c.writing = true
+		go s.writeLoop(c)
+	}
+}
+
+// write sends both parts, in one system call if it can.
+func (c *connection) write(control, frames []byte) error {
+	if c.broken == nil {
+		c.broken = c.writeParts(control, frames)
+	}
+	return c.broken
+}
+
+func (c *connection) writeParts(control, frames []byte) (err error) {
+	if len(control) > 0 && len(frames) > 0 && len(control)+len(frames) <= maxUrgent {
+		both := newChunk(len(control) + len(frames))
+		defer both.free()
+		control, frames = nil, append(append(both.data, control...), frames...)
+	}
+	if c.wire != nil && len(frames) > minQuantum {
+		c.wire.hold(len(control) + len(frames))
+		defer func() { err = cmp.Or(err, c.wire.flush()) }()
+	}
+	for _, part := range [][]byte{control, frames} {
+		if len(part) > 0 && err == nil {
+			_, err = c.conn.Write(part)
+		}
+	}
+	return err
+}

@@ -1,0 +1,293 @@
+package link
+
+import (
+	"fmt"
+	"maps"
+	"sync"
+	"time"
+)
+
+const (
+	// maxNoticeBytes bounds the notices that wait to be written.
+	maxNoticeBytes = 1 << 20
+	sweepInterval  = 2 * time.Second
+)
+
+// Session is a set of streams between two peers, which outlives any one
+// connection. Its methods are safe for concurrent use.
+//
+// An idle session costs one goroutine, which reads the connection, and one
+// timer. A writer runs only while there is something to write.
+type Session struct {
+	id     string
+	dialer bool
+	config Config
+	born   time.Time
+	done   chan struct{}
+
+	mu       sync.Mutex
+	state    State
+	err      *Error // why it is Suspended or Closed
+	changes  []stateChange
+	peer     hello
+	conn     *connection // nil when Suspended or Closed
+	mux      mux
+	handlers int // calls of OnStream that have not returned
+	flight   flight
+	pacer    pacer
+	received int64 // sequenced bytes applied
+
+	timer                      *time.Timer
+	timerAt, expireAt, sweepAt time.Duration
+}
+
+type stateChange struct {
+	state State
+	cause error
+}
+
+func newSession(id string, dialer bool, config Config) *Session {
+	s := &Session{
+		id: id, dialer: dialer, config: config, born: time.Now(), done: make(chan struct{}),
+		state: Suspended, flight: flight{budget: config.Budget}, timerAt: never, expireAt: never, sweepAt: never,
+	}
+	s.mux = mux{lock: &s.mu, budget: linkBudget{Budget: config.Budget}, maxStreams: config.MaxStreams, nextID: 2}
+	if dialer {
+		s.mux.nextID = 1
+	}
+	return s
+}
+
+// Open starts a stream without waiting for the peer; Confirmed gives its answer.
+// It fails at once if the session is suspended, closed or full.
+func (s *Session) Open(target Target) (*Stream, error) {
+	if size := len(appendTarget(nil, target)); size > maxOpenPayload {
+		return nil, &Error{CodeLimit, fmt.Sprintf("the target takes %d bytes; the limit is %d", size, maxOpenPayload)}
+	}
+	target.Meta = maps.Clone(target.Meta)
+	s.mu.Lock()
+	defer s.unlock()
+	if s.conn == nil {
+		return nil, s.err
+	}
+	if limit := min(s.config.MaxStreams, s.peer.maxStreams); len(s.mux.streams) >= limit {
+		return nil, tooManyStreams(limit)
+	}
+	st := s.mux.open(target)
+	st.session = s
+	return st, nil
+}
+
+// Notify sends meta, of up to 64 KiB, to the peer's OnNotice. Notices arrive in
+// order, but are lost with the connection that they were sent on.
+func (s *Session) Notify(meta Meta) error {
+	payload := appendMeta(nil, meta)
+	s.mu.Lock()
+	defer s.unlock()
+	switch {
+	case s.conn == nil:
+		return s.err
+	case len(payload) > maxMetaPayload || len(meta) > maxMetaPairs:
+		return &Error{CodeLimit, fmt.Sprintf("a notice may hold %d bytes and %d keys", maxMetaPayload, maxMetaPairs)}
+	case len(s.conn.outbox)+len(payload) > maxNoticeBytes:
+		return &Error{CodeLimit, "too many notices are waiting for the peer to read them"}
+	}
+	s.conn.outbox = appendFrame(s.conn.outbox, kindNotice, payload)
+	return nil
+}
+
+// PeerMeta returns what the peer passed to its latest Connect or Accept.
+func (s *Session) PeerMeta() Meta {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.peer.meta)
+}
+
+// State returns the current state.
+func (s *Session) State() State {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.state
+}
+
+// Streams returns the number of open streams.
+func (s *Session) Streams() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.mux.streams)
+}
+
+// RTT returns the smoothed round-trip time, or zero if none has been measured.
+func (s *Session) RTT() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.rtt()
+}
+
+func (s *Session) rtt() time.Duration {
+	if s.pacer.smoothed == 0 && s.conn != nil {
+		return s.conn.firstRTT
+	}
+	return s.pacer.smoothed
+}
+
+// Done is closed when the session is.
+func (s *Session) Done() <-chan struct{} { return s.done }
+
+// Err returns nil until the session is closed, and then the *Error that says why.
+func (s *Session) Err() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.state != Closed {
+		return nil
+	}
+	return s.err
+}
+
+// Close ends the session and its streams with why, and tells the peer in the
+// background, for at most two seconds. A nil why means CodeShutdown.
+func (s *Session) Close(why *Error) {
+	if why == nil {
+		why = &Error{CodeShutdown, "the link was closed"}
+	}
+	s.mu.Lock()
+	defer s.unlock()
+	s.close(why)
+}
+
+func (s *Session) close(why *Error) {
+	if s.state == Closed {
+		return
+	}
+	if s.conn != nil {
+		s.sayGoodbye(why)
+	}
+	s.mux.close(why)
+	s.flight.acknowledge(s.flight.end)
+	if s.timer != nil {
+		s.timer.Stop()
+	}
+	s.setState(Closed, why)
+	close(s.done)
+}
+
+// suspend gives up the current connection.
+func (s *Session) suspend(cause string) {
+	go s.conn.abort()
+	s.conn = nil
+	s.expireAt = s.now() + s.config.ResumeWindow
+	why := &Error{CodeLinkLost, "the link's connection was lost: " + cause}
+	s.mux.failUnconfirmed(why)
+	s.setState(Suspended, why)
+}
+
+func (s *Session) setState(state State, why *Error) {
+	if s.state == state {
+		return
+	}
+	s.state, s.err = state, why
+	if s.config.OnState == nil {
+		return
+	}
+	change := stateChange{state: state}
+	if why != nil {
+		change.cause = why
+	}
+	if s.changes = append(s.changes, change); len(s.changes) == 1 {
+		go s.reportChanges()
+	}
+}
+
+// reportChanges runs while s.changes is not empty.
+func (s *Session) reportChanges() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for ; len(s.changes) > 0; s.changes = s.changes[1:] {
+		change := s.changes[0]
+		s.mu.Unlock()
+		s.config.OnState(s, change.state, change.cause)
+		s.mu.Lock()
+	}
+	s.changes = nil
+}
+
+func (s *Session) now() time.Duration { return time.Since(s.born) }
+
+// unlock and wait release the lock after starting whatever the changes made
+// under it call for, so that no other code has to remember to.
+func (s *Session) unlock() {
+	s.startWriter()
+	s.setTimer()
+	s.mu.Unlock()
+}
+
+func (s *Session) wait(c *sync.Cond) {
+	s.startWriter()
+	s.setTimer()
+	c.Wait()
+}
+
+// setTimer only ever brings the timer forward. An early tick does no harm, and
+// a busy session then seldom touches the timer.
+func (s *Session) setTimer() {
+	if s.state == Closed {
+		return
+	}
+	if s.mux.surplus && s.sweepAt == never {
+		s.sweepAt = s.now() + sweepInterval
+	}
+	at := min(s.expireAt, s.sweepAt)
+	if c := s.conn; c != nil {
+		at = min(at, c.ackAt, c.live.deadAt(), c.live.checkAt(s.rtt()), c.live.speakAt(s.mux.unconfirmed > 0))
+		if s.state == Connected {
+			at = min(at, c.live.doubtAt(s.rtt()))
+		}
+	}
+	if at >= s.timerAt {
+		return
+	}
+	s.timerAt = at
+	if s.timer == nil {
+		s.timer = time.AfterFunc(at-s.now(), s.tick)
+	} else {
+		s.timer.Reset(at - s.now())
+	}
+}
+
+func (s *Session) tick() {
+	s.mu.Lock()
+	defer s.unlock()
+	now := s.now()
+	s.timerAt = never
+	if now >= s.sweepAt {
+		s.sweepAt = never
+		s.mux.sweep()
+	}
+	switch {
+	case s.conn != nil:
+		s.checkConnection(s.conn, now)
+	case s.state == Suspended && now >= s.expireAt:
+		s.close(&Error{CodeLinkLost, fmt.Sprintf("%s, and no new one came within %s", s.err.Message, s.config.ResumeWindow)})
+	}
+}
+
+func (s *Session) checkConnection(c *connection, now time.Duration) {
+	if now >= c.live.deadAt() {
+		s.suspend("the peer has been silent for " + (now - c.live.heardAt).Round(time.Second).String())
+		return
+	}
+	if now >= c.ackAt {
+		c.ackNow()
+	}
+	if now >= c.live.checkAt(s.rtt()) && c.live.checked(c.socket.delivered()) {
+		c.outbox = appendNumbers(c.outbox, kindPing)
+	}
+	if unconfirmed := s.mux.unconfirmed > 0; now >= c.live.speakAt(unconfirmed) {
+		if k := c.live.speak(now, unconfirmed); len(c.outbox) < maxNoticeBytes {
+			c.outbox = appendNumbers(c.outbox, k)
+		}
+	}
+	if now >= c.live.doubtAt(s.rtt()) {
+		s.setState(Doubted, &Error{CodeLinkLost, "the peer is slow to answer"})
+	}
+}

@@ -1,0 +1,289 @@
+package link
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+)
+
+var (
+	errUnwanted   = &Error{CodeAborted, "the far end closed the stream and reads no more"}
+	errWriteEnded = errors.New("write on a stream after CloseWrite")
+)
+
+// Stream is one two-way byte stream of a session. Its methods are safe for
+// concurrent use. Whoever gets a stream must Close or Reset it.
+type Stream struct {
+	session *Session
+	mux     *mux
+	id      uint64
+	target  Target
+
+	answered chan struct{} // closed on confirmation or failure
+	unwanted chan struct{} // closed when the peer reads no more
+	failed   chan struct{} // closed when err is set
+
+	// The session's lock guards the rest.
+	err                  *Error
+	confirmed, closed    bool
+	owes                 debt
+	urgentTurn, bulkTurn *list.Element
+
+	writable                sync.Cond
+	pending                 []byte // the rest of the current Write; the caller's memory
+	credit                  int
+	writing, active         bool
+	ended, sentEnd, gotStop bool
+	sparse                  bool // pending may go ahead of bulk data
+	sparseUsed              int
+	sparseSince             int64
+
+	readable    sync.Cond
+	inbox       chunkQueue
+	window      window
+	gotEnd      bool
+	delivering  bool            // a chunk from the inbox is being written out, unlocked
+	socket      syscall.RawConn // where Join wants the data, if that takes direct writes
+	delivered   *atomic.Int64   // Join's count of bytes written out
+	deliveryErr error
+}
+
+// Target returns what the opener asked for.
+func (st *Stream) Target() Target { return st.target }
+
+// Confirm tells the opener that its target was reached. Writing or closing the
+// writing half confirms too. On the opener's side it does nothing.
+func (st *Stream) Confirm() {
+	st.session.mu.Lock()
+	defer st.session.unlock()
+	st.confirm()
+}
+
+func (st *Stream) confirm() {
+	if !st.mux.openedHere(st.id) && !st.confirmed && st.err == nil {
+		st.answer(true)
+		st.owe(owesConfirm)
+	}
+}
+
+// answer ends the wait for confirmation, unless it has ended already.
+func (st *Stream) answer(confirmed bool) {
+	select {
+	case <-st.answered:
+	default:
+		st.confirmed = confirmed
+		close(st.answered)
+		if st.mux.openedHere(st.id) {
+			st.mux.unconfirmed--
+		}
+	}
+}
+
+// Confirmed waits until the stream is confirmed, or returns the *Error with
+// which it was refused or lost, or the cause of ctx's end.
+func (st *Stream) Confirmed(ctx context.Context) error {
+	select {
+	case <-st.answered:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	st.session.mu.Lock()
+	defer st.session.mu.Unlock()
+	switch {
+	case st.confirmed:
+		return nil
+	case st.err != nil:
+		return st.err
+	}
+	return net.ErrClosed
+}
+
+// Read returns io.EOF only after the peer closed its writing half and every
+// byte before that was read. A reset or a lost session gives an *Error.
+func (st *Stream) Read(p []byte) (int, error) {
+	st.session.mu.Lock()
+	defer st.session.unlock()
+	if err := st.awaitData(); err != nil {
+		return 0, err
+	}
+	n := 0
+	for n < len(p) && !st.inbox.empty() {
+		c := st.inbox.pop()
+		copied := copy(p[n:], c.unread())
+		st.consume(c, copied)
+		n += copied
+	}
+	return n, nil
+}
+
+func (st *Stream) awaitData() error {
+	for {
+		switch {
+		case st.err != nil:
+			return st.err
+		case st.closed:
+			return net.ErrClosed
+		case st.delivering:
+		case !st.inbox.empty():
+			return nil
+		case st.gotEnd:
+			return io.EOF
+		}
+		st.session.wait(&st.readable)
+	}
+}
+
+// consume takes n bytes off a chunk popped from the inbox, and puts back the rest.
+func (st *Stream) consume(c *chunk, n int) {
+	if st.err != nil || st.closed {
+		c.free()
+		return
+	}
+	if c.read += n; len(c.unread()) > 0 {
+		st.inbox.unpop(c)
+	} else {
+		c.free()
+	}
+	if st.window.consume(n) && !st.gotEnd {
+		st.owe(owesCredit)
+	}
+}
+
+// Write returns once the link has taken all of p, which it keeps until the peer
+// has it. It waits while the peer's reader lags or the session is suspended.
+func (st *Stream) Write(p []byte) (int, error) { return st.write(p, false) }
+
+// write with inline set does the connection's writing itself when nobody else
+// is. That saves a goroutine switch, but a reset cannot interrupt it.
+func (st *Stream) write(p []byte, inline bool) (int, error) {
+	s := st.session
+	s.mu.Lock()
+	defer s.unlock()
+	for st.writing && st.writeError() == nil {
+		s.wait(&st.writable)
+	}
+	if err := st.writeError(); err != nil {
+		return 0, err
+	}
+	st.confirm()
+	st.writing = true
+	st.offer(p, s.flight.acked, s.flight.end)
+	for len(st.pending) > 0 && st.writeError() == nil {
+		if !inline || !s.writeInline() {
+			s.wait(&st.writable)
+		}
+	}
+	n := len(p) - len(st.pending)
+	st.pending, st.writing = nil, false
+	st.mux.schedule(st)
+	st.writable.Broadcast()
+	if n < len(p) {
+		return n, st.writeError()
+	}
+	return n, nil
+}
+
+func (st *Stream) writeError() error {
+	switch {
+	case st.err != nil:
+		return st.err
+	case st.closed:
+		return net.ErrClosed
+	case st.ended:
+		return errWriteEnded
+	case st.gotStop:
+		return errUnwanted
+	}
+	return nil
+}
+
+// CloseWrite gives the peer an end of file after what has been written,
+// including a Write in progress. Reading goes on.
+func (st *Stream) CloseWrite() error {
+	st.session.mu.Lock()
+	defer st.session.unlock()
+	for st.writing && st.writeError() == nil {
+		st.session.wait(&st.writable)
+	}
+	if st.err != nil {
+		return st.err
+	}
+	st.end()
+	return nil
+}
+
+func (st *Stream) end() {
+	if !st.ended {
+		st.confirm()
+		st.ended = true
+		st.owe(owesEnd)
+	}
+}
+
+// Close ends both halves. The peer still reads what was written, and then an
+// end of file; its writes fail. Closing a stream in the middle of a Write, or
+// without having confirmed it, resets it instead.
+func (st *Stream) Close() error {
+	st.session.mu.Lock()
+	defer st.session.unlock()
+	switch {
+	case st.closed || st.err != nil:
+	case len(st.pending) > 0 && !st.gotStop, !st.confirmed && !st.mux.openedHere(st.id):
+		st.reset(&Error{CodeAborted, "the stream was closed before it was complete"})
+	default:
+		st.end()
+		if !st.gotEnd {
+			st.owe(owesStop)
+		}
+		st.closed = true
+		st.discard()
+		st.retireIfDone()
+	}
+	return nil
+}
+
+// Reset aborts the stream: both sides get why, and unread data is dropped.
+// After Close it does nothing.
+func (st *Stream) Reset(why *Error) {
+	if why == nil {
+		why = &Error{CodeAborted, "the stream was aborted"}
+	}
+	st.session.mu.Lock()
+	defer st.session.unlock()
+	st.reset(why)
+}
+
+func (st *Stream) reset(why *Error) {
+	if st.err != nil || st.closed {
+		return
+	}
+	st.fail(why)
+	if st.owes&owesOpen != 0 {
+		st.mux.remove(st) // The peer never heard of it.
+	}
+	st.owe(owesReset)
+}
+
+func (st *Stream) fail(why *Error) {
+	if st.err == nil {
+		st.err = why
+		close(st.failed)
+		st.discard()
+	}
+}
+
+// discard frees what the stream holds, and wakes everyone who waits on it.
+func (st *Stream) discard() {
+	st.answer(false)
+	st.inbox.clear()
+	st.window.close()
+	st.owes &^= owesCredit
+	st.mux.schedule(st)
+	st.readable.Broadcast()
+	st.writable.Broadcast()
+}

@@ -1,0 +1,102 @@
+package link
+
+import (
+	"net"
+	"sync"
+)
+
+const (
+	wireReadSize = 256 << 10
+	// wireBusyRead is the size of a read after which more is likely to be waiting.
+	wireBusyRead = 8 << 10
+)
+
+// Wire wraps the connection that goes under a link's TLS:
+//
+//	link.Connect(ctx, tls.Client(link.Wire(conn), config), ...)
+//
+// It is optional. With it, a busy link moves several TLS records in each system
+// call, and a slow one counts part of a record as a sign of life. It holds
+// buffers only while the link is busy.
+func Wire(conn net.Conn) net.Conn { return &wire{Conn: conn} }
+
+type wire struct {
+	net.Conn
+
+	// Owned by the reader.
+	progress func()
+	ahead    *chunk
+	busy     bool
+
+	mu   sync.Mutex // TLS also writes from Read and Close
+	held *chunk
+}
+
+// NetConn returns the wrapped connection.
+func (w *wire) NetConn() net.Conn { return w.Conn }
+
+func (w *wire) Read(p []byte) (int, error) {
+	if w.ahead == nil {
+		if !w.busy {
+			return w.read(p)
+		}
+		c := newChunk(wireReadSize)
+		// An error that comes with data will come again on the next read.
+		n, err := w.read(c.data[:wireReadSize])
+		if n == 0 {
+			c.free()
+			return 0, err
+		}
+		c.data, w.ahead = c.data[:n], c
+	}
+	n := copy(p, w.ahead.unread())
+	if w.ahead.read += n; len(w.ahead.unread()) == 0 {
+		w.ahead.free()
+		w.ahead = nil
+	}
+	return n, nil
+}
+
+func (w *wire) read(p []byte) (int, error) {
+	n, err := w.Conn.Read(p)
+	w.busy = n >= wireBusyRead
+	if n > 0 && w.progress != nil {
+		w.progress()
+	}
+	return n, err
+}
+
+// hold collects writes, of about size bytes before encryption, until flush.
+func (w *wire) hold(size int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.held = newChunk(min(size+size/32+256, 1<<maxChunkBits))
+}
+
+func (w *wire) Write(p []byte) (int, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.held != nil && len(p) <= cap(w.held.data)-len(w.held.data) {
+		w.held.data = append(w.held.data, p...)
+		return len(p), nil
+	}
+	if err := w.writeHeld(); err != nil {
+		return 0, err
+	}
+	return w.Conn.Write(p)
+}
+
+func (w *wire) flush() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.writeHeld()
+}
+
+func (w *wire) writeHeld() (err error) {
+	if w.held != nil && len(w.held.data) > 0 {
+		_, err = w.Conn.Write(w.held.data)
+	}
+	w.held.free()
+	w.held = nil
+	return err
+}
