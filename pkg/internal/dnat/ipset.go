@@ -29,6 +29,10 @@ const (
 // syncSet makes the family's set hold exactly the wanted addresses. Packets see
 // either the old content or the new.
 func syncSet(f family, wanted addressSet) (changed bool, err error) {
+	spare := f.set + spareSuffix
+	if err := netlink.IpsetDestroy(spare); err != nil && !errors.Is(err, unix.ENOENT) { // Left by a crash.
+		return false, err
+	}
 	current, suitable, err := listSet(f)
 	missing := errors.Is(err, unix.ENOENT)
 	if err != nil && !missing {
@@ -45,11 +49,6 @@ func syncSet(f family, wanted addressSet) (changed bool, err error) {
 		if err := createSet(f, f.set); err != nil {
 			return false, err
 		}
-	}
-
-	spare := f.set + spareSuffix
-	if err := netlink.IpsetDestroy(spare); err != nil && !errors.Is(err, unix.ENOENT) { // Left by a crash.
-		return false, err
 	}
 	if err := createSet(f, spare); err != nil {
 		return false, err

@@ -1,0 +1,203 @@
+package dnat
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+)
+
+func TestOnlyListedTargetsReachTheDoor(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		n.expect(n.edge, kubeletPort, "outside")
+		addresses := []netip.Addr{n.edge, n.edge, n.host, {}}
+		for _, never := range strings.Fields("127.0.0.1 127.0.1.1 ::1 ::ffff:127.0.0.1 169.254.7.7 fe80::7 224.0.0.1 ff02::1 0.0.0.0 :: 255.255.255.255") {
+			addresses = append(addresses, netip.MustParseAddr(never))
+		}
+		n.sync(addresses...)
+
+		if got := n.members(); !slices.Equal(got, []string{n.edge.String()}) {
+			t.Errorf("the set holds %v, want only %s", got, n.edge)
+		}
+		n.expect(n.edge, kubeletPort, "door")
+		n.expect(n.edge, otherPort, "outside")
+		n.expect(n.cloud, kubeletPort, "outside")
+		n.expect(n.host, kubeletPort, "host")
+		inside(t, n.pod, func() { n.expect(n.edge, kubeletPort, "door") })
+
+		n.sync(n.cloud)
+		n.expect(n.edge, kubeletPort, "outside")
+		n.expect(n.cloud, kubeletPort, "door")
+
+		// An address that moves to this host is let go even before the next sync.
+		n.run("ip address add %s dev lo", n.cloud)
+		eventually(t, "the host answers", func() bool { return whoAnswers(n.cloud, kubeletPort) == "host" })
+	})
+}
+
+func (n *network) members() []string {
+	_, list, _ := strings.Cut(n.run("ipset list %s", n.family.set), "Members:")
+	return strings.Fields(list)
+}
+
+func TestManyPorts(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		var ports []uint16
+		for port := range uint16(40) {
+			ports = append(ports, otherPort+1+port)
+		}
+		s := syncer{choice: n.backend, doorPort: doorPort}
+		must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.edge}, ports}))
+		for _, port := range ports {
+			n.expect(n.edge, port, "door")
+		}
+		n.expect(n.edge, otherPort, "outside")
+	})
+}
+
+func TestServicesKeepTheirTraffic(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		// A node claims the address of a Service whose endpoint is another edge node.
+		service := n.dark
+		n.iptables("-t nat -N KUBE-SERVICES")
+		n.iptables("-t nat -A KUBE-SERVICES -d %s -p tcp -j DNAT --to-destination %s", service, netip.AddrPortFrom(n.edge, kubeletPort))
+		n.iptables("-t nat -I OUTPUT -j KUBE-SERVICES")
+		n.sync(service, n.edge)
+		n.expect(service, kubeletPort, "outside")
+		n.expect(n.edge, kubeletPort, "door")
+
+		n.iptables("-t nat -D OUTPUT -j KUBE-SERVICES")
+		n.iptables("-t nat -A OUTPUT -j KUBE-SERVICES")
+		n.sync(service, n.edge)
+		n.expect(service, kubeletPort, "outside")
+	})
+}
+
+func TestDamageIsRepaired(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		s, wanted := syncer{choice: n.backend, doorPort: doorPort}, &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}
+		must(t, s.sync(t.Context(), wanted))
+		intact := n.state()
+		inet := map[int]string{32: "inet", 128: "inet6"}[n.family.bits]
+		expand := strings.NewReplacer("NAT", fmt.Sprintf("%s-%s -t nat", n.family.command, n.backend),
+			"SET", n.family.set, "EDGE", n.edge.String(), "CLOUD", n.cloud.String(), "INET", inet)
+		for _, damage := range []string{
+			"NAT -F",
+			"NAT -F; NAT -X",
+			"NAT -F OUTPUT",
+			"NAT -F PREROUTING",
+			"NAT -I CULVERT -j RETURN",
+			"NAT -D CULVERT 1",
+			"NAT -A OUTPUT -j CULVERT; NAT -A OUTPUT -j CULVERT",
+			"ipset flush SET",
+			"ipset add SET CLOUD",
+			"ipset create SET-next hash:ip,port",
+			"ipset create x hash:net family INET; ipset add x EDGE; ipset swap x SET; ipset destroy x",
+			"ipset create x hash:ip family INET timeout 600; ipset add x EDGE; ipset swap x SET; ipset destroy x",
+			"NAT -F; destroy",
+			"NAT -F; destroy; ipset create SET hash:ip,port",
+		} {
+			for command := range strings.SplitSeq(expand.Replace(damage), "; ") {
+				if command == "destroy" {
+					must(t, destroySets(t.Context(), n.family))
+				} else {
+					n.run("%s", command)
+				}
+			}
+			must(t, s.sync(t.Context(), wanted))
+			if got := n.state(); got != intact || !slices.Equal(n.members(), []string{n.edge.String()}) {
+				t.Fatalf("after %q the set holds %v, and the rules are\n%s\nwant\n%s", damage, n.members(), got, intact)
+			}
+			n.expect(n.edge, kubeletPort, "door")
+		}
+	})
+}
+
+func TestIdleSyncWritesNothing(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		n.sync(n.edge)
+		n.expect(n.edge, kubeletPort, "door")
+		counted := n.iptables("-t nat -v -S CULVERT") // Writing a rule again would zero its counters.
+		n.sync(n.edge)
+		if got := n.iptables("-t nat -v -S CULVERT"); got != counted || !strings.Contains(got, "-c 1 ") {
+			t.Errorf("the chain was\n%s\nand is now\n%s", counted, got)
+		}
+		if changed, err := syncSet(n.family, addressSet{n.edge: true}); changed || err != nil {
+			t.Errorf("the set was written again: %v, %v", changed, err)
+		}
+		if jumps := repairJump("OUTPUT", strings.Split(n.iptables("-t nat -S OUTPUT"), "\n")); jumps != nil {
+			t.Errorf("the jump would be written again: %q", jumps)
+		}
+	})
+}
+
+func TestDialMadeWithoutRulesIsCapturedLater(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		// Like kube-proxy's, this rule keeps NAT and connection tracking switched on.
+		n.iptables("-t nat -A POSTROUTING -p udp -j MASQUERADE")
+		s := syncer{choice: n.backend, doorPort: doorPort}
+		tracked := func(port uint16) (flows int) {
+			list, err := netlink.ConntrackTableList(netlink.ConntrackTable, netlink.InetFamily(n.family.number))
+			must(t, err)
+			for _, flow := range list {
+				if flow.Forward.DstPort == port {
+					flows++
+				}
+			}
+			return flows
+		}
+		rescues := func() {
+			t.Helper()
+			before, answer := tracked(kubeletPort), make(chan string, 1)
+			go func() { answer <- whoAnswers(n.dark, kubeletPort) }()
+			eventually(t, "the dial is tracked", func() bool { return tracked(kubeletPort) > before })
+			must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.dark, n.edge}, []uint16{kubeletPort}}))
+			if got := <-answer; got != "door" {
+				t.Fatalf("answered by %q", got)
+			}
+		}
+
+		must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.cloud}, []uint16{kubeletPort}}))
+		n.expect(n.edge, kubeletPort, "outside")
+		go whoAnswers(n.dark, otherPort)
+		eventually(t, "the other dial is tracked", func() bool { return tracked(otherPort) == 1 })
+		rescues() // by a new address
+		n.iptables("-t nat -F OUTPUT")
+		rescues() // by restored rules
+		if answered, other := tracked(kubeletPort), tracked(otherPort); answered != 3 || other != 1 {
+			t.Errorf("%d answered connections and %d dials to another port are tracked, want 3 and 1", answered, other)
+		}
+	})
+}
+
+func TestLargeFleet(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		fleet := &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}
+		for address := n.dark; len(fleet.addresses) < 10_000; address = address.Next() {
+			fleet.addresses = append(fleet.addresses, address)
+		}
+		s := syncer{choice: n.backend, doorPort: doorPort}
+		timed := func(what string) {
+			start := time.Now()
+			must(t, s.sync(t.Context(), fleet))
+			t.Logf("%s: %v", what, time.Since(start))
+		}
+		timed("first sync")
+		timed("idle sync")
+		fleet.addresses[0] = n.cloud
+		timed("one address changed")
+
+		n.expect(n.edge, kubeletPort, "outside")
+		n.expect(n.cloud, kubeletPort, "door")
+		got, _, err := listSet(n.family)
+		must(t, err)
+		if !maps.Equal(got, capturable(n.family, fleet.addresses, nil)) || len(n.members()) != 10_000 {
+			t.Errorf("the set holds %d addresses, not the fleet's", len(n.members()))
+		}
+	})
+}

@@ -1,0 +1,213 @@
+package dnat
+
+import (
+	"context"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/ktesting"
+)
+
+func start(ctx context.Context, t *testing.T, opts Options) (i *Interceptor, stop func()) {
+	i = New(opts)
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() { i.Run(ctx) })
+	stop = func() { cancel(); running.Wait() }
+	t.Cleanup(stop)
+	return i, stop
+}
+
+func onOneKernel(t *testing.T, test func(*testing.T, *network)) {
+	isolated(t, func(t *testing.T) { test(t, newNetwork(t, NFT, families()[0])) })
+}
+
+// onlyCommands makes PATH hold the given names, each a link to a real command.
+func onlyCommands(t *testing.T, links map[string]string) (restore func()) {
+	dir, before := t.TempDir(), os.Getenv("PATH")
+	for name, command := range links {
+		path, err := exec.LookPath(command)
+		must(t, err)
+		must(t, os.Symlink(path, filepath.Join(dir, name)))
+	}
+	t.Setenv("PATH", dir)
+	return func() { t.Setenv("PATH", before) }
+}
+
+func TestRunFollowsSetAndLeavesTheRules(t *testing.T) {
+	onOneKernel(t, func(t *testing.T, n *network) {
+		i, stop := start(t.Context(), t, Options{DoorPort: doorPort, Resync: time.Hour})
+		if state := n.state(); state != "" || i.Ready() == nil {
+			t.Fatalf("before the first Set: Ready() = %v, and the kernel has\n%s", i.Ready(), state)
+		}
+		i.Set([]netip.Addr{n.edge}, []uint16{kubeletPort})
+		eventually(t, "it is ready", func() bool { return i.Ready() == nil })
+		n.expect(n.edge, kubeletPort, "door")
+
+		i.Set([]netip.Addr{n.cloud}, []uint16{otherPort, otherPort})
+		eventually(t, "the change applies", func() bool { return whoAnswers(n.cloud, otherPort) == "door" })
+		stop()
+		n.expect(n.cloud, otherPort, "door")
+		n.expect(n.edge, kubeletPort, "outside")
+	})
+}
+
+func TestTimerRestoresRulesAndYurtTunnelIsReportedOnce(t *testing.T) {
+	onOneKernel(t, func(t *testing.T, n *network) {
+		n.run("iptables-legacy -t nat -N TUNNEL-PORT")
+		n.run("iptables-legacy -t nat -A OUTPUT -p tcp -j TUNNEL-PORT")
+		logger := ktesting.NewLogger(t, ktesting.NewConfig(ktesting.BufferLogs(true)))
+		i, stop := start(klog.NewContext(t.Context(), logger), t, Options{Backend: NFT, DoorPort: doorPort, Resync: 20 * time.Millisecond})
+		i.Set([]netip.Addr{n.edge}, []uint16{kubeletPort})
+		eventually(t, "it is ready", func() bool { return i.Ready() == nil })
+		n.iptables("-t nat -F")
+		eventually(t, "the rules are back", func() bool { return strings.Contains(n.state(), jumpRule("OUTPUT")) })
+		stop()
+
+		log := logger.GetSink().(ktesting.Underlier).GetBuffer().String()
+		if count := strings.Count(log, "Found rules of yurt-tunnel"); count != 1 {
+			t.Errorf("reported %d times:\n%s", count, log)
+		}
+		must(t, Cleanup(t.Context()))
+		if state := n.state(); strings.Count(state, "TUNNEL-PORT") != 2 {
+			t.Errorf("yurt-tunnel's rules were changed:\n%s", state)
+		}
+	})
+}
+
+func TestReadySaysWhyAndRecovers(t *testing.T) {
+	onOneKernel(t, func(t *testing.T, n *network) {
+		restore := onlyCommands(t, map[string]string{"iptables-nft": "iptables-nft"})
+		i, _ := start(t.Context(), t, Options{Backend: NFT, DoorPort: doorPort, Resync: time.Hour})
+		i.Set([]netip.Addr{n.edge}, []uint16{kubeletPort})
+		eventually(t, "the missing command is named", func() bool { return strings.Contains(i.Ready().Error(), "iptables-nft-restore") })
+		restore()
+		eventually(t, "it is ready", func() bool { return i.Ready() == nil })
+		n.expect(n.edge, kubeletPort, "door")
+	})
+}
+
+func TestPlainCommandNamesAndNoIPv6(t *testing.T) {
+	for _, backend := range []Backend{NFT, Legacy} {
+		t.Run(string(backend), func(t *testing.T) {
+			onOneKernel(t, func(t *testing.T, n *network) {
+				command := "iptables-" + string(backend)
+				restore := onlyCommands(t, map[string]string{"iptables": command, "iptables-restore": command + "-restore"})
+				s := syncer{doorPort: doorPort}
+				must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}))
+				if s.settled != backend {
+					t.Errorf("chose %q", s.settled)
+				}
+				err := s.sync(t.Context(), &capture{[]netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, []uint16{kubeletPort}})
+				if err == nil || !strings.Contains(err.Error(), "ip6tables") {
+					t.Errorf("with an IPv6 address to capture: %v", err)
+				}
+				restore()
+				n.expect(n.edge, kubeletPort, "door")
+			})
+		})
+	}
+}
+
+func TestAutoFollowsTheHost(t *testing.T) {
+	const hint, rule = " -t mangle -N KUBE-IPTABLES-HINT", " -t nat -A POSTROUTING -p udp -j MASQUERADE"
+	for name, c := range map[string]struct {
+		host []string
+		want Backend
+	}{
+		"empty":            {nil, NFT},
+		"hint-in-nft":      {[]string{"iptables-nft" + hint, "iptables-legacy" + rule}, NFT},
+		"hint-in-legacy":   {[]string{"iptables-legacy" + hint, "iptables-nft" + rule}, Legacy},
+		"hint-in-both":     {[]string{"iptables-legacy" + hint, "iptables-nft" + hint}, NFT},
+		"hint-in-IPv6":     {[]string{"ip6tables-legacy" + hint}, Legacy},
+		"rules-in-legacy":  {[]string{"iptables-legacy" + rule}, Legacy},
+		"our-own-in-there": {[]string{"iptables-legacy -t nat -N CULVERT", "iptables-legacy -t nat -A OUTPUT -j CULVERT"}, NFT},
+	} {
+		t.Run(name, func(t *testing.T) {
+			isolated(t, func(t *testing.T) {
+				n := &network{t: t}
+				for _, command := range c.host {
+					n.run("%s", command)
+				}
+				if got := new(programs).detect(); got != c.want {
+					t.Errorf("chose %q, want %q", got, c.want)
+				}
+			})
+		})
+	}
+}
+
+func TestOneSetOfRulesAcrossRestarts(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		n.sync(n.edge)
+		first := n.state()
+		// The last of these leaves no IPv6 address to capture.
+		for _, addresses := range [][]netip.Addr{{n.edge, n.cloud}, nil} {
+			other := syncer{choice: n.backend.other(), doorPort: doorPort + 1}
+			must(t, other.sync(t.Context(), &capture{addresses, []uint16{otherPort}}))
+			if state := n.state(); strings.Contains(state, string(n.backend)) {
+				t.Fatalf("rules remain in %s:\n%s", n.backend, state)
+			}
+			same := syncer{choice: n.backend, doorPort: doorPort + 2}
+			must(t, same.sync(t.Context(), &capture{addresses, []uint16{otherPort}}))
+			n.sync(n.edge)
+			if got := n.state(); got != first {
+				t.Fatalf("the rules are\n%s\nwant\n%s", got, first)
+			}
+			n.expect(n.edge, kubeletPort, "door")
+		}
+	})
+}
+
+func TestCleanupRemovesOnlyOurs(t *testing.T) {
+	onEachKernel(t, func(t *testing.T, n *network) {
+		n.run("ipset create culvert-of-someone-else hash:ip")
+		n.iptables("-t nat -N CULVERT-OTHER")
+		n.iptables("-t nat -A OUTPUT -j CULVERT-OTHER")
+		n.iptables("-t nat -A CULVERT-OTHER -p udp -j RETURN")
+		before := n.state()
+		for _, jumpElsewhere := range []bool{false, true} {
+			n.sync(n.edge)
+			if jumpElsewhere {
+				n.iptables("-t nat -A CULVERT-OTHER -p tcp -g CULVERT")
+			}
+			must(t, Cleanup(t.Context()))
+			must(t, Cleanup(t.Context()))
+			if got := n.state(); got != before {
+				t.Fatalf("the rules are\n%s\nwant\n%s", got, before)
+			}
+		}
+		n.expect(n.edge, kubeletPort, "outside")
+	})
+}
+
+func TestNFTHostGetsNoLegacyTables(t *testing.T) {
+	onOneKernel(t, func(t *testing.T, n *network) {
+		s := syncer{doorPort: doorPort}
+		must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, []uint16{kubeletPort}}))
+		must(t, Cleanup(t.Context()))
+		for _, f := range families() {
+			if tables, _ := os.ReadFile(f.legacyTables); len(tables) > 0 {
+				t.Errorf("%s has legacy tables: %s", f.name, tables)
+			}
+		}
+	})
+}
+
+func TestParseBackend(t *testing.T) {
+	for name, want := range map[string]Backend{"auto": Auto, "nft": NFT, "legacy": Legacy} {
+		if got, err := ParseBackend(name); got != want || err != nil {
+			t.Errorf("ParseBackend(%q) = %q, %v", name, got, err)
+		}
+	}
+	if _, err := ParseBackend("nftables"); err == nil || !strings.Contains(err.Error(), `"nftables"`) {
+		t.Errorf("got %v, want an error that quotes the value", err)
+	}
+}
