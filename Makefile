@@ -1,0 +1,84 @@
+VERSION ?= $(shell sed -n 's/^appVersion: *"\{0,1\}\([^"]*\).*/\1/p' charts/culvert/Chart.yaml)
+# RUN selects end-to-end tests, as go test's -run does.
+RUN ?= .
+
+export PATH := $(shell hack/tools.sh path)
+IS_ROOT := $(filter 0,$(shell id -u))
+GO_BUILD := CGO_ENABLED=0 go build -trimpath
+LDFLAGS = -s -w -X culvert.dev/culvert/pkg/internal/version.release=$(VERSION)
+MODULES := . $(patsubst %/go.mod,%,$(wildcard test/*/go.mod))
+E2E := go test -count=1 -v
+
+.NOTPARALLEL:
+.PHONY: help demo test test-unit test-e2e test-long lint build images manifests bench \
+	lab-up lab-shell lab-down clean root lab-tools lab-command
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+demo: lab-tools images lab-command ## Show Culvert at work in a real cluster, then clean up (root)
+	@bin/lab demo
+
+ifdef IS_ROOT
+test: lab-tools test-unit test-e2e ## Run the unit tests and, as root, the end-to-end tests
+else
+test: test-unit
+	@echo "==> SKIPPED, as they need root: the end-to-end tests, and the unit tests that use the kernel's firewall."
+	@test -z "$$CULVERT_NO_SKIP"
+endif
+
+test-unit: ## Run the unit tests with the race detector
+	@hack/tools.sh helm $(if $(IS_ROOT),test)
+	@echo "==> Running the unit tests (the first build with the race detector takes minutes)"
+	go test -race -timeout 20m ./...
+
+test-e2e: lab-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
+	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' ./test/e2e
+
+test-long: lab-tools images ## Run the end-to-end scenarios that take minutes each (root)
+	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' ./test/e2e
+
+lint: ## Run go vet and golangci-lint on every module
+	@hack/tools.sh lint
+	@set -e; for module in $(MODULES); do \
+		echo "==> Linting $$module"; \
+		(cd $$module && go vet -tags e2e,long ./... && golangci-lint run --config "$(CURDIR)/.golangci.yml" ./...); \
+	done
+
+build: ## Build the programs into bin/
+	@echo "==> Building $(notdir $(wildcard cmd/*)) $(VERSION) (the first build takes minutes)"
+	@$(GO_BUILD) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+
+images: build ## Build the container images into dist/images/
+	@hack/tools.sh images
+	@echo "==> Building the images"
+	@CGO_ENABLED=0 go run -trimpath ./hack/images --version '$(VERSION)'
+
+manifests: ## Regenerate config/ from the chart
+	@hack/tools.sh helm
+	hack/manifests.sh
+
+bench: lab-tools images ## Run the benchmarks (root)
+	cd test/bench && go run .
+
+lab-up: lab-tools lab-command ## Start the test cluster and leave it running (root)
+	@bin/lab up
+	@echo '"make lab-shell" gives a shell with kubectl and helm; "make lab-down" removes the cluster.'
+
+lab-shell: root lab-command ## Open a shell with kubectl and helm in the test cluster
+	@bin/lab shell
+
+lab-down: root lab-command ## Remove the test cluster
+	@bin/lab down
+
+clean: ## Remove what was built
+	rm -rf bin dist
+
+root:
+	@test -n "$(IS_ROOT)" || { echo 'This needs root, for network namespaces and kubelets: sudo env "PATH=$$PATH" make $(MAKECMDGOALS)' >&2; exit 1; }
+
+lab-tools: root
+	@hack/tools.sh lab
+
+lab-command:
+	@$(GO_BUILD) -o bin/lab ./test/lab/cmd/lab

@@ -1,0 +1,153 @@
+#!/usr/bin/env bash
+# Makes sure that the tools for each GROUP are at hand, and says what it installs.
+#
+#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, test
+#   hack/tools.sh path       prints a PATH that finds them
+#
+# A tool on PATH is used if its version suits. Otherwise system programs come
+# from apt, and the rest from conda-forge if micromamba is there, else from
+# their publishers. Those go to a cache that all clones share: CULVERT_TOOLS.
+set -euo pipefail
+
+KUBERNETES=1.34.3
+HELM=4.2.0
+GOLANGCI_LINT=2.12.2
+ETCD=3.6.5 # conda-forge has its own, older one
+
+cache=${CULVERT_TOOLS:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/culvert}
+export PATH=$cache/bin:$PATH:/usr/sbin:/sbin
+
+say() { echo "==> $*" >&2; }
+die() { echo "hack/tools.sh: $*" >&2 && exit 1; }
+have() { command -v "$1" >/dev/null; }
+is_root() { [[ $EUID == 0 ]]; }
+
+# reports PATTERN COMMAND...: whether the command's output matches.
+reports() { [[ $("${@:2}" 2>/dev/null) =~ $1 ]]; }
+
+# A Debian package is wanted unless what it provides is there already.
+provided() {
+	case $1 in
+	busybox-static) have busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;
+	ca-certificates) [[ -e /etc/ssl/certs/ca-certificates.crt ]] ;;
+	containerd) have containerd && have ctr ;;
+	containernetworking-plugins) [[ -e /usr/lib/cni/host-local || -e /usr/libexec/cni/host-local || -e /opt/cni/bin/host-local ]] ;;
+	iproute2) have ip && have ss ;;
+	iptables) have xtables-nft-multi && have xtables-legacy-multi ;;
+	libc6-dev) [[ -e /usr/include/stdlib.h ]] ;;
+	nftables) have nft ;;
+	systemd) have systemd-analyze ;;
+	tinyproxy-bin) have tinyproxy ;;
+	util-linux) have nsenter && have unshare ;;
+	vde-switch) have vde_switch ;;
+	vde-wirefilter) have wirefilter ;;
+	*) have "$1" ;;
+	esac
+}
+
+packages() {
+	local package missing=()
+	for package; do provided "$package" || missing+=("$package"); done
+	((${#missing[@]})) || return 0
+	if ! have apt-get || ! is_root; then
+		die "install these Debian packages, or your system's like, and try again: ${missing[*]}"
+	fi
+	say "Installing with apt: ${missing[*]}"
+	apt-get update -qq </dev/null >&2
+	DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" </dev/null >&2
+}
+
+# expose FOLDER PROGRAM...: puts programs from somewhere below FOLDER on PATH.
+expose() {
+	local program file
+	for program in "${@:2}"; do
+		file=$(find "$1" -type f -name "$program" -perm -u+x -print -quit)
+		[[ $file ]] || return 1
+		ln -sf "$file" "$cache/bin/$program"
+	done
+	hash -r
+}
+
+from_conda() { # FOLDER PACKAGE...
+	have micromamba || return 1
+	say "Installing from conda-forge into $1: ${*:2}"
+	rm -rf "$1"
+	micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}" </dev/null >&2
+}
+
+# from_publisher FOLDER ARCHIVE_URL CHECKSUMS_URL: the checksum file holds one SHA-256, or one for each file name.
+from_publisher() {
+	local folder=$1 file=${2##*/} expected
+	packages curl ca-certificates
+	say "Downloading $2 into $folder"
+	rm -rf "$folder" && mkdir -p "$folder"
+	expected=$(curl -fsSL --retry 3 "$3" | awk -v file="$file" 'NF == 1 || $2 == file || $2 == "*" file { print $1 }')
+	[[ $expected =~ ^[0-9a-f]{64}$ ]] || die "$3 has no checksum for $file"
+	curl -fL --retry 3 --progress-bar -o "$folder/$file" "$2"
+	sha256sum --check --quiet <<<"$expected  $folder/$file" || die "$file does not match its published checksum"
+	tar -xzf "$folder/$file" --no-same-owner -C "$folder"
+	rm "$folder/$file"
+}
+
+# obtain NAME "PROGRAM..." "CONDA_PACKAGE..." ARCHIVE_URL CHECKSUMS_URL
+obtain() {
+	local folder=$cache/$1 programs specs
+	read -ra programs <<<"$2"
+	read -ra specs <<<"$3"
+	mkdir -p "$cache/bin"
+	from_conda "$folder" "${specs[@]}" || from_publisher "$folder" "$4" "$5"
+	expose "$folder" "${programs[@]}" || die "$folder lacks one of: $2"
+}
+
+platform() { echo "$(go env GOHOSTOS)-$(go env GOHOSTARCH)"; }
+
+need_kubernetes() {
+	local program url suits=true usable='v1\.3[45]\.'
+	local daemons=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet)
+	for program in "${daemons[@]}"; do reports "$usable" "$program" --version || suits=false; done
+	if $suits && reports "Client Version: $usable" kubectl version --client && reports "$usable" kubeadm version; then return; fi
+	url=https://dl.k8s.io/v$KUBERNETES/kubernetes-server-$(platform).tar.gz
+	obtain kubernetes "${daemons[*]} kubectl kubeadm" \
+		"kubernetes-server=$KUBERNETES kubernetes-node=$KUBERNETES kubernetes-client=$KUBERNETES" "$url" "$url.sha256"
+}
+
+need_etcd() {
+	if reports 'etcd Version: 3\.(4\.(1[6-9]|[2-9][0-9])|[5-9]\.)' etcd --version; then return; fi
+	local release=https://github.com/etcd-io/etcd/releases/download/v$ETCD
+	obtain etcd etcd "etcd>=3.4.16" "$release/etcd-v$ETCD-$(platform).tar.gz" "$release/SHA256SUMS"
+}
+
+need_helm() {
+	if reports '^v4\.' helm version --short; then return; fi
+	local url
+	url=https://get.helm.sh/helm-v$HELM-$(platform).tar.gz
+	obtain helm helm "kubernetes-helm=$HELM" "$url" "$url.sha256sum"
+}
+
+need_linter() {
+	if reports 'version v?2\.(1[2-9]|[2-9][0-9])\.' golangci-lint version; then return; fi
+	local release=https://github.com/golangci/golangci-lint/releases/download/v$GOLANGCI_LINT/golangci-lint-$GOLANGCI_LINT
+	obtain golangci-lint golangci-lint "golangci-lint=$GOLANGCI_LINT" "$release-$(platform).tar.gz" "$release-checksums.txt"
+}
+
+image_packages=(iptables ca-certificates)
+lab_packages=("${image_packages[@]}" iproute2 nftables conntrack ipset util-linux busybox-static containerd runc containernetworking-plugins)
+test_packages=(gcc libc6-dev systemd) # the race detector; checking the agent's unit file
+
+main() {
+	local group
+	(($#)) || die "name a group: helm, lint, images, lab or test"
+	for group; do
+		case $group in
+		path) echo "$PATH" ;;
+		helm) need_helm ;;
+		lint) need_linter ;;
+		images) packages "${image_packages[@]}" ;;
+		lab) packages "${lab_packages[@]}"; need_kubernetes; need_etcd; need_helm ;;
+		test) packages "${test_packages[@]}" ;;
+		*) die "unknown group $group" ;;
+		esac
+	done
+}
+
+if [[ ${BASH_SOURCE[0]} == "$0" ]]; then main "$@"; fi

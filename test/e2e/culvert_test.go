@@ -1,0 +1,209 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/netip"
+	"strconv"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// Helpers that look at Culvert without using the tunnel.
+
+// The chart's default ports.
+const (
+	kubeletPort     = 10250
+	dnsPort         = 10253
+	linkPort        = 10262
+	namePort        = 10263
+	httpPort        = 10264
+	metricsPort     = 10265
+	agentHealthPort = 10266
+	addressPort     = 10290
+)
+
+// A component is a value of the label app.kubernetes.io/component.
+type component string
+
+const (
+	server component = "server"
+	agent  component = "agent"
+)
+
+func at(address netip.Addr, port uint16) string { return netip.AddrPortFrom(address, port).String() }
+
+// findPod returns the component's pod on a node, unless it is being deleted.
+func findPod(ctx context.Context, c component, node string) (*corev1.Pod, error) {
+	list, err := cluster.Client.CoreV1().Pods(lab.Namespace).List(ctx, metav1.ListOptions{
+		LabelSelector: "app.kubernetes.io/component=" + string(c), FieldSelector: "spec.nodeName=" + node,
+	})
+	if err != nil {
+		return nil, err
+	}
+	for _, pod := range list.Items {
+		if pod.DeletionTimestamp == nil {
+			return &pod, nil
+		}
+	}
+	return nil, fmt.Errorf("%s has no %s pod", node, c)
+}
+
+// awaitPod waits for the component's pod on a node to satisfy a condition, such as lab.PodReady.
+func awaitPod(t *testing.T, c component, node string, condition func(*corev1.Pod) bool) (pod *corev1.Pod) {
+	t.Helper()
+	eventually(t, fmt.Sprintf("the %s on %s", c, node), func() (err error) {
+		if pod, err = findPod(t.Context(), c, node); err == nil && !condition(pod) {
+			return fmt.Errorf("%s is %s, with %v", pod.Name, pod.Status.Phase, pod.Status.ContainerStatuses)
+		}
+		return err
+	})
+	return pod
+}
+
+func running(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodRunning }
+
+// replacePod deletes the component's pod on a node, and waits until its successor runs.
+func replacePod(t *testing.T, c component, node string) *corev1.Pod {
+	t.Helper()
+	old := awaitPod(t, c, node, running)
+	check(t, cluster.Client.CoreV1().Pods(lab.Namespace).Delete(t.Context(), old.Name, metav1.DeleteOptions{}))
+	return awaitPod(t, c, node, func(pod *corev1.Pod) bool { return pod.UID != old.UID && running(pod) })
+}
+
+// sameProcess checks that a pod seen earlier is still there, and has not restarted since.
+func sameProcess(t *testing.T, before *corev1.Pod) {
+	t.Helper()
+	now, err := cluster.Client.CoreV1().Pods(before.Namespace).Get(t.Context(), before.Name, metav1.GetOptions{})
+	check(t, err)
+	if was, is := before.Status.ContainerStatuses[0], now.Status.ContainerStatuses[0]; is.RestartCount != was.RestartCount || is.State.Running == nil {
+		t.Errorf("%s on %s restarted: %v", now.Name, now.Spec.NodeName, is)
+	}
+}
+
+// podLog returns what the component's pod on a node has logged.
+func podLog(t *testing.T, c component, node string) string {
+	t.Helper()
+	log, err := cluster.PodLog(awaitPod(t, c, node, running))
+	check(t, err)
+	return log
+}
+
+// awaitLog waits until that log holds each of the wanted parts.
+func awaitLog(t *testing.T, c component, node string, wanted ...string) {
+	t.Helper()
+	eventually(t, fmt.Sprintf("the log of the %s on %s", c, node), func() error { return contains(podLog(t, c, node), wanted...) })
+}
+
+// get fetches a URL from a host. Any status but 200 is an error that holds the body.
+func get(from *lab.Host, url string) (string, error) { return fetch(from.HTTPClient(), url) }
+
+func fetch(client *http.Client, url string) (string, error) {
+	response, err := client.Get(url)
+	if err != nil {
+		return "", err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("%s: %s", response.Status, body)
+	}
+	return string(body), err
+}
+
+// status fetches a path, such as /readyz, from the component on a node.
+func status(c component, node, path string) (string, error) {
+	port := metricsPort
+	if c == agent {
+		port = agentHealthPort
+	}
+	return get(cluster.Host(node), fmt.Sprintf("http://127.0.0.1:%d%s", port, path))
+}
+
+// tryMetric sums the series of a metric that have each of the labels, written as `door="name"`.
+func tryMetric(c component, node, name string, labels ...string) (float64, error) {
+	page, err := status(c, node, "/metrics")
+	if err != nil {
+		return 0, err
+	}
+	var sum float64
+	for line := range strings.Lines(page) {
+		if (strings.HasPrefix(line, name+" ") || strings.HasPrefix(line, name+"{")) && contains(line, labels...) == nil {
+			value, err := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64)
+			if err != nil {
+				return 0, err
+			}
+			sum += value
+		}
+	}
+	return sum, nil
+}
+
+// metric is tryMetric for a component that must be up.
+func metric(t *testing.T, c component, node, name string, labels ...string) float64 {
+	t.Helper()
+	value, err := tryMetric(c, node, name, labels...)
+	check(t, err)
+	return value
+}
+
+// awaitLinked waits until no rollout is under way, and every replica can reach every edge node.
+func awaitLinked(t *testing.T) {
+	t.Helper()
+	eventually(t, "every agent to be linked", func() error { return checkLinked(t.Context()) })
+}
+
+func checkLinked(ctx context.Context) error {
+	if err := cluster.CheckRollout(ctx); err != nil {
+		return err
+	}
+	nodes, err := cluster.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	var edges float64
+	for _, node := range nodes.Items {
+		if node.Labels[lab.EdgeLabel] == "true" {
+			edges++
+			if _, err := status(agent, node.Name, "/readyz"); err != nil {
+				return fmt.Errorf("the agent on %s: %w", node.Name, err)
+			}
+		}
+	}
+	for _, node := range nodes.Items {
+		if _, controlPlane := node.Labels[lab.ControlPlaneLabel]; !controlPlane {
+			continue
+		}
+		if pod, err := findPod(ctx, server, node.Name); err != nil {
+			return err
+		} else if !pod.Spec.HostNetwork {
+			continue
+		}
+		if _, err := status(server, node.Name, "/readyz"); err != nil {
+			return fmt.Errorf("the server on %s: %w", node.Name, err)
+		}
+		if linked, err := tryMetric(server, node.Name, "culvert_server_edge_nodes", `state="linked"`); err != nil || linked != edges {
+			return fmt.Errorf("the server on %s has %v of %v edge nodes linked (error: %v)", node.Name, linked, edges, err) //nolint:errorlint // err may be nil
+		}
+	}
+	return nil
+}
+
+// serviceIP returns the address of one of the chart's Services.
+func serviceIP(t *testing.T, name string) netip.Addr {
+	t.Helper()
+	service, err := cluster.Client.CoreV1().Services(lab.Namespace).Get(t.Context(), name, metav1.GetOptions{})
+	check(t, err)
+	address, err := netip.ParseAddr(service.Spec.ClusterIP)
+	check(t, err)
+	return address
+}

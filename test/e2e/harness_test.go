@@ -1,0 +1,188 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/test/lab"
+	"culvert.dev/culvert/test/prereq"
+)
+
+// begin is the first line of every top-level test. It waits for the baseline.
+func begin(t *testing.T) {
+	t.Helper()
+	prereq.Root(t)
+	explainFailure(t)
+	awaitLinked(t)
+}
+
+// undo runs f when the test ends. If the test failed, diagnostics come first,
+// while the cluster is still as the test saw it.
+func undo(t *testing.T, f func(ctx context.Context) error) {
+	t.Helper()
+	t.Cleanup(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
+		defer cancel()
+		if err := f(ctx); err != nil {
+			t.Errorf("restoring the cluster: %v", err)
+		}
+	})
+	explainFailure(t)
+}
+
+// explained holds the top-level tests whose failure already has its diagnostics.
+var explained = map[string]bool{}
+
+func explainFailure(t *testing.T) {
+	t.Cleanup(func() {
+		if top, _, _ := strings.Cut(t.Name(), "/"); t.Failed() && !explained[top] {
+			explained[top] = true
+			t.Log(diagnostics())
+		}
+	})
+}
+
+func diagnostics() string {
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	var out strings.Builder
+	for _, args := range [][]string{
+		{"get", "nodes,pods,csr", "--all-namespaces", "-o", "wide"},
+		{"get", "events", "--all-namespaces", "--field-selector=type=Warning", "--sort-by=.lastTimestamp"},
+	} {
+		text, _ := cluster.Kubectl(ctx, args...).CombinedOutput()
+		fmt.Fprintf(&out, "--- kubectl %s\n%s\n", strings.Join(args, " "), lab.Tail(string(text), 40))
+	}
+	all, err := cluster.Client.CoreV1().Pods(lab.Namespace).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return out.String() + cluster.DaemonLogs(8)
+	}
+	for _, pod := range all.Items {
+		log, _ := cluster.PodLog(&pod)
+		fmt.Fprintf(&out, "--- %s on %s\n%s\n", pod.Name, pod.Spec.NodeName, lab.Tail(log, 25))
+	}
+	return out.String()
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// eventually waits until f returns nil, and returns how long that took.
+func eventually(t *testing.T, what string, f func() error) time.Duration {
+	t.Helper()
+	began := time.Now()
+	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
+	defer cancel()
+	check(t, lab.Await(ctx, what, func(context.Context) error { return f() }))
+	return time.Since(began)
+}
+
+// within is eventually for a promised time limit. So that a busy machine does
+// not fail it, the limit counts only beyond what the machine itself is slow by.
+func within(t *testing.T, limit time.Duration, what string, f func() error) {
+	t.Helper()
+	inTime(t, limit, what, eventually(t, what, f))
+}
+
+// inTime checks a duration against a promised limit, with the allowance that within describes.
+func inTime(t *testing.T, limit time.Duration, what string, took time.Duration) {
+	t.Helper()
+	t.Logf("%s: %s (limit %s)", what, took.Round(time.Millisecond), limit)
+	if took <= limit {
+		return
+	}
+	began := time.Now()
+	cluster.Kubectl(t.Context(), "get", "--raw", "/livez").Run()
+	if allowance := 2*time.Second + 5*time.Since(began); took > limit+allowance {
+		t.Errorf("%s took %s; the limit is %s, and %s was allowed for load", what, took, limit, allowance)
+	}
+}
+
+// contains returns an error that shows text unless it holds each of the wanted parts.
+func contains(text string, wanted ...string) error {
+	for _, want := range wanted {
+		if !strings.Contains(text, want) {
+			return fmt.Errorf("want %q in:\n%s", want, lab.Tail(text, 30))
+		}
+	}
+	return nil
+}
+
+// failsWith returns nil if err is a failure that holds each of the wanted parts.
+func failsWith(err error, wanted ...string) error {
+	if err == nil {
+		return fmt.Errorf("it worked; want a failure with %q", wanted)
+	}
+	return contains(err.Error(), wanted...)
+}
+
+// tryKubectl returns kubectl's output. An error holds only what kubectl said, not its arguments.
+func tryKubectl(t *testing.T, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	var stdout, stderr strings.Builder
+	cmd := cluster.Kubectl(ctx, args...)
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	if err := cmd.Run(); err != nil {
+		return stdout.String(), fmt.Errorf("kubectl %s: %w: %s", args[0], err, stderr.String())
+	}
+	return stdout.String(), nil
+}
+
+func kubectl(t *testing.T, args ...string) string {
+	t.Helper()
+	out, err := tryKubectl(t, args...)
+	check(t, err)
+	return out
+}
+
+// tryExec returns nil if an exec on the node's pod works and reaches that very pod.
+func tryExec(t *testing.T, node string) error {
+	out, err := tryKubectl(t, "exec", lab.PodOn(node), "--", "cat", "/www/index.html")
+	return greeting(node, out, err)
+}
+
+// tryLogs is tryExec for logs.
+func tryLogs(t *testing.T, node string) error {
+	out, err := tryKubectl(t, "logs", lab.PodOn(node))
+	return greeting(node, out, err)
+}
+
+func greeting(node, got string, err error) error {
+	if want := "hello from " + node + "\n"; err == nil && got != want {
+		return fmt.Errorf("got %q, want %q", got, want)
+	}
+	return err
+}
+
+// reach checks that exec and logs work on each node, at the first try.
+func reach(t *testing.T, nodes ...string) {
+	t.Helper()
+	for _, node := range nodes {
+		if err := errors.Join(tryExec(t, node), tryLogs(t, node)); err != nil {
+			t.Fatalf("reaching %s: %v", node, err)
+		}
+	}
+}
+
+// runPod runs a pod until the test ends.
+func runPod(t *testing.T, pod *corev1.Pod) {
+	t.Helper()
+	undo(t, func(ctx context.Context) error {
+		return cluster.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, *metav1.NewDeleteOptions(0))
+	})
+	check(t, cluster.RunPod(t.Context(), pod))
+}
