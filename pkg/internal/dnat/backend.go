@@ -177,7 +177,7 @@ func (p *program) run(ctx context.Context, suffix, input string, args ...string)
 	cmd.Stdin, cmd.Stderr = strings.NewReader(input), &complaint
 	output, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("%s%s: %w: %s", p.name, suffix, err, strings.Join(strings.Fields(complaint.String()), " "))
+		return "", fmt.Errorf("%s%s: %w: %s", p.name, suffix, err, &complaint)
 	}
 	return string(output), nil
 }

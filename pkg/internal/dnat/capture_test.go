@@ -97,7 +97,6 @@ func TestDamageIsRepaired(t *testing.T) {
 			"ipset flush SET",
 			"ipset add SET CLOUD",
 			"ipset create SET-next hash:ip,port",
-			"ipset create x hash:net family INET; ipset add x EDGE; ipset swap x SET; ipset destroy x",
 			"ipset create x hash:ip family INET timeout 600; ipset add x EDGE; ipset swap x SET; ipset destroy x",
 			"NAT -F; destroy",
 			"NAT -F; destroy; ipset create SET hash:ip,port",

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -122,7 +123,7 @@ func (i *Interceptor) Run(ctx context.Context) {
 func (i *Interceptor) report(ctx context.Context, err error) {
 	if err != nil {
 		err = fmt.Errorf("cannot write the interception rules: %w; that takes uid 0, NET_ADMIN, NET_RAW and a "+
-			"kernel with ipset and iptables NAT; by-name mode does without them (--intercept=false)", err)
+			"kernel with ipset and iptables NAT; by-name mode does without them (--intercept=false)", oneLine(err))
 	}
 	i.mu.Lock()
 	previous := i.problem
@@ -156,7 +157,12 @@ func Cleanup(ctx context.Context) error {
 		}
 	}
 	if err := errors.Join(problems...); err != nil {
-		return fmt.Errorf("cannot remove the interception rules (that takes uid 0, NET_ADMIN and NET_RAW): %w", err)
+		return fmt.Errorf("cannot remove the interception rules (that takes uid 0, NET_ADMIN and NET_RAW): %w", oneLine(err))
 	}
 	return nil
+}
+
+// oneLine keeps line breaks out of logs and readiness reports.
+func oneLine(err error) error {
+	return errors.New(strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; "))
 }

@@ -42,10 +42,11 @@ func syncSet(f family, wanted addressSet) (changed bool, err error) {
 		return false, nil
 	}
 	if !missing && !suitable {
-		// If a rule holds on to the set, it is near enough in kind to be swapped.
-		missing = netlink.IpsetDestroy(f.set) == nil
+		if err := netlink.IpsetDestroy(f.set); err != nil {
+			return false, fmt.Errorf("replacing a set of that name and another type: %w", err)
+		}
 	}
-	if missing {
+	if !suitable {
 		if err := createSet(f, f.set); err != nil {
 			return false, err
 		}

@@ -113,7 +113,7 @@ func (p *programs) removeRules(ctx context.Context, backend Backend, f family) e
 	}
 	exists, err := program.ChainExists(natTable, chain)
 	if err != nil && !unsupported(err) {
-		return oneLine(err)
+		return err
 	}
 	if !exists {
 		return nil
@@ -155,7 +155,7 @@ func (p *program) rules(name string) ([]string, error) {
 		return nil, nil
 	}
 	if err != nil {
-		return nil, oneLine(err)
+		return nil, err
 	}
 	return slices.DeleteFunc(lines, func(line string) bool { return !strings.HasPrefix(line, "-A ") }), nil
 }
@@ -165,9 +165,4 @@ func (p *program) commit(ctx context.Context, commands []string) error {
 	script := "*" + natTable + "\n" + strings.Join(commands, "\n") + "\nCOMMIT\n"
 	_, err := p.run(ctx, "-restore", script, "--noflush", "--wait", strconv.Itoa(lockWaitSeconds))
 	return err
-}
-
-// oneLine keeps iptables' line breaks out of logs and readiness reports.
-func oneLine(err error) error {
-	return errors.New(strings.Join(strings.Fields(err.Error()), " "))
 }
