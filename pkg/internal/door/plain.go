@@ -48,9 +48,8 @@ func (d *Doors) serveRequests(ctx context.Context, c *caller) {
 			d.serveRequest(c, w, r)
 		}),
 		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateHijacked {
-				hijacked = true
-			} else if state == http.StateClosed {
+			hijacked = state == http.StateHijacked
+			if state == http.StateClosed {
 				giveBack()
 			}
 		},

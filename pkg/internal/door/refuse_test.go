@@ -46,7 +46,7 @@ func wantStatus(t testing.TB, response *http.Response, reason refusal.Reason, me
 	if err := json.Unmarshal(body, &status); err != nil {
 		t.Fatalf("%s: body %q: %v", response.Status, body, err)
 	}
-	if response.StatusCode != 500 || response.Header.Get("Content-Type") != "application/json" ||
+	if response.StatusCode != http.StatusInternalServerError || response.Header.Get("Content-Type") != "application/json" ||
 		status.Kind != "Status" || status.APIVersion != "v1" || status.Status != "Failure" || status.Code != 500 ||
 		status.Reason != reason || !strings.Contains(status.Message, message) {
 		t.Errorf("got %s %s; want %s with %q", response.Status, body, reason, message)

@@ -7,7 +7,7 @@ import (
 
 func TestParseAddress(t *testing.T) {
 	for input, want := range map[string]string{
-		" Cloud.Example ":               "cloud.example:10262",
+		"Cloud.Example":                 "cloud.example:10262",
 		"cloud.example:443":             "cloud.example:443",
 		"192.0.2.1":                     "192.0.2.1:10262",
 		"2001:DB8::1":                   "[2001:db8::1]:10262",

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/url"
 	"strings"
 	"testing"
 
@@ -47,7 +46,7 @@ func TestBadProxyURLIsReportedWithoutItsText(t *testing.T) {
 			t.Errorf("%q: got %v", setting, err)
 		}
 	}
-	parsing := &Dialer{Proxy: func(*url.URL) (*url.URL, error) { return url.Parse("http://user:se cret@proxy") }}
+	parsing := &Dialer{Proxy: always("http://user:se cret@proxy")}
 	if _, err := parsing.proxyFor(parse("cloud.example")); !errors.Is(err, errProxyURL) {
 		t.Errorf("got %v", err)
 	}
