@@ -1,0 +1,73 @@
+// Package agent is culvert-agent: it links an edge node to a server, and
+// connects the streams that arrive to the node's own listed ports.
+//
+// Only bad configuration ends it. Anything else that it lacks, it waits for,
+// and names in its log and in the answer to /readyz.
+package agent
+
+import (
+	"errors"
+	"net/netip"
+
+	"github.com/spf13/cobra"
+
+	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+)
+
+const (
+	program         = "culvert-agent"
+	defaultStateDir = "/var/lib/culvert"
+)
+
+type options struct {
+	kubeconfig    string
+	apiServer     string
+	namespace     string
+	nodeName      string
+	nodeAddresses *daemon.List[netip.Addr]
+	servers       *daemon.List[uplink.Address]
+	stateDir      string
+	kubeletPort   uint16
+	portsDir      string
+	healthAddress string
+	maxStreams    int
+	bufferBudget  daemon.Size
+	profiling     bool
+}
+
+// NewCommand returns the agent's command line. It runs until its context ends.
+func NewCommand() *cobra.Command {
+	o := &options{
+		nodeAddresses: daemon.NewAddresses(),
+		servers:       daemon.NewList("addresses", tether.ParseAddress),
+		bufferBudget:  16 << 20,
+	}
+	command := daemon.NewCommand(program, "Link this edge node to culvert-server", o.run)
+	flags := command.Flags()
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "credentials to use outside a pod, such as the kubelet's")
+	flags.StringVar(&o.apiServer, "api-server", "", "the apiserver's host:port or URL, where the kubernetes Service is out of reach")
+	flags.StringVar(&o.namespace, "namespace", "culvert-system", "the namespace that Culvert is installed in")
+	flags.StringVar(&o.nodeName, "node-name", "", "this node's name (required)")
+	flags.Var(o.nodeAddresses, "node-addresses", "this node's addresses (default: those of its interfaces)")
+	flags.Var(o.servers, "server-address", "servers to dial, as host[:port] or a ws:// or wss:// URL (default: those that the server publishes)")
+	flags.StringVar(&o.stateDir, "state-dir", defaultStateDir, "where to keep the key, the certificate and the trust bundle")
+	flags.Uint16Var(&o.kubeletPort, "kubelet-port", 10250, "the kubelet's port")
+	flags.StringVar(&o.portsDir, "ports-dir", "", "where the ConfigMap that lists further ports is mounted")
+	flags.StringVar(&o.healthAddress, "health-address", "127.0.0.1:10266", "where to serve /healthz, /readyz and /metrics")
+	flags.IntVar(&o.maxStreams, "max-streams", 1024, "the most streams open at once")
+	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
+	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the health address")
+	command.AddCommand(newClaimCommand())
+	return command
+}
+
+func (o *options) validate() error {
+	return errors.Join(
+		daemon.CheckName("node-name", o.nodeName),
+		daemon.CheckName("namespace", o.namespace),
+		daemon.CheckPositive("kubelet-port", o.kubeletPort),
+		daemon.CheckPositive("max-streams", o.maxStreams),
+	)
+}

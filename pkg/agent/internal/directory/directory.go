@@ -1,0 +1,195 @@
+// Package directory keeps the agent's copy of ConfigMap culvert-info: whom to
+// trust, and where the servers are.
+//
+// It watches nothing. It reads the ConfigMap when it has no copy, when a server
+// names another revision, and, ever more rarely, while there is no link.
+package directory
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+)
+
+const (
+	readTimeout = 10 * time.Second
+	minPause    = 500 * time.Millisecond
+	// maxPause bounds the wait while there is a copy that may well be right,
+	// and maxFirstPause while there is none.
+	maxPause      = 5 * time.Minute
+	maxFirstPause = 15 * time.Second
+)
+
+// Directory is the agent's copy of culvert-info.
+type Directory struct {
+	configMaps corev1client.ConfigMapInterface
+	stateDir   string
+	bell       latest.Bell
+
+	mu       sync.Mutex
+	info     *pki.Info
+	problem  error           // why the last read failed
+	greeting tether.Greeting // the server's latest
+	unlinked bool
+}
+
+// New returns a directory with the copy that stateDir holds, if any.
+func New(ctx context.Context, configMaps corev1client.ConfigMapInterface, stateDir string) *Directory {
+	return &Directory{configMaps: configMaps, stateDir: stateDir, bell: latest.NewBell(), info: pki.LoadInfo(ctx, stateDir)}
+}
+
+// Info returns the copy, or an error that says why there is none.
+func (d *Directory) Info() (*pki.Info, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case d.info != nil:
+		return d.info, nil
+	case d.problem != nil:
+		return nil, d.problem
+	}
+	return nil, errors.New("waiting for the apiserver to send ConfigMap " + pki.InfoName)
+}
+
+// Addresses returns the servers' addresses. It passes over forms that it cannot
+// read, which a later server may publish.
+func (d *Directory) Addresses() ([]uplink.Address, error) {
+	info, err := d.Info()
+	if err != nil {
+		return nil, err
+	}
+	var addresses []uplink.Address
+	for _, text := range info.Addresses {
+		if address, err := tether.ParseAddress(text); err == nil {
+			addresses = append(addresses, address)
+		}
+	}
+	if len(addresses) == 0 {
+		return nil, errors.New("waiting for culvert-server to publish its address in ConfigMap " + pki.InfoName + "; if it does not, set the chart's server.address")
+	}
+	return addresses, nil
+}
+
+// Greeted notes that the agent is linked, and what its server said.
+func (d *Directory) Greeted(greeting tether.Greeting) {
+	d.mu.Lock()
+	d.greeting, d.unlinked = greeting, false
+	d.mu.Unlock()
+	d.bell.Ring()
+}
+
+// Unlinked notes that the agent failed to link, perhaps for a stale copy.
+func (d *Directory) Unlinked() {
+	d.mu.Lock()
+	d.unlinked = true
+	d.mu.Unlock()
+	d.bell.Ring()
+}
+
+// Run reads the ConfigMap whenever the copy is in doubt, until ctx ends. It
+// calls changed with the stored copy and with each new one.
+func (d *Directory) Run(ctx context.Context, changed func(*pki.Info)) {
+	if info, err := d.Info(); err == nil {
+		changed(info)
+	} else {
+		d.read(ctx, changed)
+	}
+	var since time.Time
+	var doubt string
+	var due <-chan time.Time
+	for {
+		if now, spread := d.doubt(); now != doubt {
+			doubt, since, due = now, time.Now(), nil
+			if doubt != "" {
+				due = time.After(jitter(max(spread, minPause)))
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-d.bell:
+		case <-due:
+			d.read(ctx, changed)
+			limit := maxPause
+			if _, err := d.Addresses(); err != nil {
+				limit = maxFirstPause
+			}
+			due = time.After(jitter(min(max(time.Since(since), minPause), limit)))
+		}
+	}
+}
+
+func jitter(limit time.Duration) time.Duration {
+	return limit/4 + rand.N(limit*3/4) //nolint:gosec // Jitter is no secret.
+}
+
+// doubt names the reason to read again, if there is one, and the time over
+// which the fleet should spread its reads.
+func (d *Directory) doubt() (string, time.Duration) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case d.info == nil || d.unlinked:
+		// Most outages are a server's restart, which changes nothing.
+		return "unlinked", 8 * d.greeting.Spread
+	case d.greeting.Info != "" && d.greeting.Info != d.info.Revision:
+		return "revision " + d.greeting.Info, d.greeting.Spread
+	}
+	return "", 0
+}
+
+func (d *Directory) read(ctx context.Context, changed func(*pki.Info)) {
+	logger := klog.FromContext(ctx)
+	info, err := d.fetch(ctx)
+	d.mu.Lock()
+	known := d.info
+	if d.problem = err; err == nil && (known == nil || known.Revision != info.Revision) {
+		d.info = info
+	}
+	current := d.info
+	d.mu.Unlock()
+
+	if err != nil {
+		logger.V(2).Info("Could not read the servers' addresses and trust bundle", "cause", err)
+	}
+	if current == known {
+		return
+	}
+	logger.Info("Read the servers' addresses and trust bundle", "addresses", info.Addresses, "revision", info.Revision)
+	if err := pki.SaveInfo(d.stateDir, info); err != nil {
+		logger.Error(err, "Cannot keep a copy; after a restart the agent will need the apiserver")
+	}
+	changed(info)
+}
+
+func (d *Directory) fetch(ctx context.Context) (*pki.Info, error) {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	configMap, err := d.configMaps.Get(ctx, pki.InfoName, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err):
+		return nil, fmt.Errorf("waiting for culvert-server to publish ConfigMap %s; check that the server is running", pki.InfoName)
+	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
+		return nil, fmt.Errorf("the apiserver does not let the agent read ConfigMap %s; check its credentials and role: %w", pki.InfoName, err)
+	case err != nil:
+		return nil, fmt.Errorf("cannot reach the apiserver; if this node cannot use that address, set the chart's agent.apiServer: %w", err)
+	}
+	info, err := pki.ParseInfo(configMap.Data)
+	if err != nil {
+		return nil, fmt.Errorf("waiting for culvert-server to complete ConfigMap %s: %w", pki.InfoName, err)
+	}
+	return info, nil
+}

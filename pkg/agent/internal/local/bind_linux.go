@@ -1,0 +1,15 @@
+package local
+
+import (
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// pickPortLate leaves the choice of a source port to connect. Bind alone would
+// pass over every port in TIME_WAIT, and run out under many short requests.
+func pickPortLate(_, _ string, conn syscall.RawConn) error {
+	return conn.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+	})
+}

@@ -1,0 +1,142 @@
+// Package local connects streams to this node's own ports, and to nothing else.
+//
+// The server names only a node and a port. The address is the agent's own
+// finding, and the ports are the administrator's list, so a stolen server
+// cannot use an agent to reach the site's network.
+package local
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/throttle"
+	"culvert.dev/culvert/pkg/link"
+)
+
+const dialTimeout = 5 * time.Second
+
+// Node serves the streams that a server opens.
+type Node struct {
+	name      string
+	addresses []netip.Addr
+	ports     func() ports.Set
+	streams   *prometheus.CounterVec
+	repeats   *throttle.Repeats
+}
+
+// New returns the node called name. Its addresses may be empty or go stale:
+// those of the machine's interfaces then serve.
+func New(name string, addresses []netip.Addr, listed func() ports.Set, registerer prometheus.Registerer) *Node {
+	streams := prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "culvert_agent_streams_total",
+		Help: "Streams that a server opened, by outcome.",
+	}, []string{"outcome"})
+	registerer.MustRegister(streams)
+	return &Node{name: name, addresses: addresses, ports: listed, streams: streams, repeats: throttle.New(time.Minute, 10)}
+}
+
+// Serve carries one stream to its end.
+func (n *Node) Serve(ctx context.Context, stream *link.Stream) {
+	conn, refused := n.open(ctx, stream.Target())
+	if refused != nil {
+		n.streams.WithLabelValues(string(refused.Code)).Inc()
+		if n.repeats.Allow(refused.Message) {
+			klog.FromContext(ctx).Info("Refused a stream", "cause", refused.Message)
+		}
+		stream.Reset(refused)
+		return
+	}
+	n.streams.WithLabelValues("connected").Inc()
+	stream.Confirm()
+	if _, _, err := link.Join(stream, conn); err != nil {
+		klog.FromContext(ctx).V(4).Info("A stream ended early", "port", stream.Target().Port, "cause", err)
+	}
+}
+
+func (n *Node) open(ctx context.Context, target link.Target) (net.Conn, *link.Error) {
+	listed := n.ports()
+	if target.Node != n.name {
+		return nil, refuse(link.CodeForbidden, "the agent on node %s dials only its own node, not %.253q", n.name, target.Node)
+	}
+	if !listed.Listed(target.Port) {
+		return nil, refuse(link.CodeForbidden, "the agent on node %s does not have port %d listed; "+
+			"add it to the chart's ports values, or wait a minute for a change to reach the node", n.name, target.Port)
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	conn, err := n.dial(ctx, target.Port, listed.Localhost(target.Port))
+	switch {
+	case err == nil:
+		return conn, nil
+	case ctx.Err() != nil || isTimeout(err):
+		return nil, refuse(tether.CodeDialTimeout, "port %d on node %s did not answer in %s; check the node's firewall", target.Port, n.name, dialTimeout)
+	}
+	return nil, refuse(link.CodeDialFailed, "the agent on node %s cannot connect to port %d (%v); check that the program there is running", n.name, target.Port, err)
+}
+
+func refuse(code link.Code, format string, args ...any) *link.Error {
+	return &link.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+func isTimeout(err error) bool {
+	netErr, ok := errors.AsType[net.Error](err)
+	return ok && netErr.Timeout()
+}
+
+func (n *Node) dial(ctx context.Context, port uint16, loopback bool) (net.Conn, error) {
+	if loopback {
+		conn, _, err := dialFirst(ctx, []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}, port)
+		return conn, err
+	}
+	conn, stale, err := dialFirst(ctx, n.addresses, port)
+	if conn != nil || (len(n.addresses) > 0 && !stale) {
+		return conn, err
+	}
+	// A pod keeps the addresses it started with, though its node may not.
+	current, err := interfaceAddresses()
+	if err != nil {
+		return nil, err
+	}
+	conn, _, err = dialFirst(ctx, current, port)
+	return conn, err
+}
+
+// dialFirst connects to the first of this machine's addresses that accepts.
+// It reports whether one of the addresses was not this machine's.
+func dialFirst(ctx context.Context, addresses []netip.Addr, port uint16) (conn net.Conn, stale bool, err error) {
+	for _, address := range addresses {
+		// Binding to the target makes the kernel refuse another machine's address.
+		dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: address.AsSlice()}, KeepAlive: -1, Control: pickPortLate}
+		conn, dialErr := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(address, port).String())
+		switch {
+		case dialErr == nil:
+			return conn, stale, nil
+		case errors.Is(dialErr, syscall.EADDRNOTAVAIL):
+			stale = true
+		case err == nil:
+			err = dialErr
+		}
+	}
+	if opErr, ok := errors.AsType[*net.OpError](err); ok {
+		return nil, stale, fmt.Errorf("%s: %w", opErr.Addr, opErr.Err)
+	}
+	return nil, stale, errors.New("the node has no usable address")
+}
+
+func interfaceAddresses() ([]netip.Addr, error) {
+	all, err := daemon.InterfaceAddresses()
+	return slices.DeleteFunc(all, func(address netip.Addr) bool { return !address.IsGlobalUnicast() }), err
+}

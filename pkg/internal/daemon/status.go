@@ -1,0 +1,95 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
+)
+
+// One source cannot take every place, and so fail the kubelet's probes.
+const maxStatusConnections, maxStatusConnectionsPerSource = 1024, 64
+
+// NewRegistry returns a registry with the Go runtime's and the process's metrics.
+func NewRegistry() *prometheus.Registry {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return registry
+}
+
+// StatusRoutes serves /healthz, /metrics, and /readyz, whose body is the error
+// that ready returns.
+func StatusRoutes(registry *prometheus.Registry, ready func() error, profiling bool) *http.ServeMux {
+	routes := http.NewServeMux()
+	routes.Handle("GET /healthz", verdict(func() error { return nil }))
+	routes.Handle("GET /readyz", verdict(ready))
+	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true}))
+	if profiling {
+		routes.HandleFunc("/debug/pprof/", pprof.Index)
+		routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
+		routes.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	}
+	return routes
+}
+
+func verdict(check func() error) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		if err := check(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = io.WriteString(w, "ok\n")
+	}
+}
+
+// ServeStatus serves routes until ctx ends, and closes the listener.
+func ServeStatus(ctx context.Context, listener net.Listener, routes http.Handler) error {
+	server := &http.Server{
+		Handler:        routes,
+		ReadTimeout:    10 * time.Second,
+		WriteTimeout:   30 * time.Second,
+		IdleTimeout:    90 * time.Second,
+		MaxHeaderBytes: 16 << 10,
+		ConnState:      limitConnections(),
+		ErrorLog:       log.New(io.Discard, "", 0),
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serving health and metrics: %w", err)
+	}
+	return nil
+}
+
+func limitConnections() func(net.Conn, http.ConnState) {
+	gate := inbound.NewGate(maxStatusConnections, maxStatusConnectionsPerSource)
+	var mu sync.Mutex
+	admitted := map[net.Conn]func(){}
+	return func(conn net.Conn, state http.ConnState) {
+		mu.Lock()
+		defer mu.Unlock()
+		if leave := admitted[conn]; leave != nil && state == http.StateClosed {
+			leave()
+			delete(admitted, conn)
+		}
+		if state != http.StateNew {
+			return
+		}
+		if leave, err := gate.Enter(inbound.Source(conn).Addr()); err == nil {
+			admitted[conn] = leave
+		} else {
+			inbound.Reset(conn)
+		}
+	}
+}

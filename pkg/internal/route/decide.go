@@ -1,0 +1,68 @@
+package route
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"culvert.dev/culvert/pkg/internal/refusal"
+)
+
+// Decision sends a connection to a node: over its link if it is an edge node,
+// else directly.
+type Decision struct {
+	Node *Node
+	// Direct holds the addresses to try, in order, for a cloud node.
+	Direct []netip.Addr
+}
+
+// Decide routes a node's name, alias or address. Its error is a *refusal.Error.
+func (t *Table) Decide(host string) (Decision, error) {
+	// A Node may be named like an address; that gives it no claim to the address.
+	if address, err := netip.ParseAddr(host); err == nil {
+		return t.byAddress(address.Unmap())
+	}
+	node := t.Named(host)
+	switch {
+	case node == nil:
+		return Decision{}, refusal.New(refusal.UnknownNode, "", "no node is named %.253q; see kubectl get nodes", host)
+	case node.Edge:
+		return Decision{Node: node}, nil
+	case len(node.Addresses) == 0:
+		return Decision{}, refusal.New(refusal.NoAddress, node.Name,
+			"cloud node %s reports no address that may be dialled; check its kubelet's --node-ip", node.Name)
+	}
+	return Decision{Node: node, Direct: node.Addresses}, nil
+}
+
+func (t *Table) byAddress(address netip.Addr) (Decision, error) {
+	claimants := t.claimants[address]
+	if cloud := firstCloud(claimants); cloud != nil {
+		return Decision{Node: cloud, Direct: []netip.Addr{address}}, nil
+	}
+	switch len(claimants) {
+	case 0:
+		return Decision{}, refusal.New(refusal.UnknownNode, "", "no node has address %s; see kubectl get nodes -o wide", address.WithZone(""))
+	case 1:
+		return Decision{Node: claimants[0]}, nil
+	}
+	names := make([]string, len(claimants))
+	for i, node := range claimants {
+		names[i] = node.Name
+	}
+	return Decision{}, refusal.New(refusal.AmbiguousAddress, "",
+		"edge nodes %s share address %s; use by-name mode, or give each its own address", Enumerate(names), address)
+}
+
+// Enumerate lists node names for a message. A fleet may put thousands of nodes
+// on one address, so it gives only the first few.
+func Enumerate(names []string) string {
+	const most = 4
+	switch {
+	case len(names) > most:
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+	case len(names) > 1:
+		return strings.Join(names[:len(names)-1], ", ") + " and " + names[len(names)-1]
+	}
+	return strings.Join(names, "")
+}

@@ -1,0 +1,173 @@
+// Package route decides where a connection goes, from the node table alone.
+//
+// A kubelet writes its own addresses and labels, so the table takes no node's
+// word about another: a contested name or address is never given to the node
+// that claims it last, and where the target is in doubt the answer is a
+// refusal. The package does no I/O, and a Table never changes once built.
+package route
+
+import (
+	"iter"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// maxAddresses bounds how much of the address space one node can claim.
+const maxAddresses = 8
+
+// Node is what routing needs to know of a Kubernetes Node.
+type Node struct {
+	Name string
+	UID  string
+	Edge bool
+	// Addresses are in order of preference.
+	Addresses []netip.Addr
+	// Hostname is the node's Hostname address, if it has one.
+	Hostname string
+}
+
+// Table finds nodes by name and by address.
+type Table struct {
+	nodes     map[string]*Node
+	aliases   map[string]*Node
+	claimants map[netip.Addr][]*Node // sorted by name
+}
+
+// Clash is an address that an edge node shares with another node.
+type Clash struct {
+	Address     netip.Addr
+	Edge, Cloud []string
+}
+
+// NewTable indexes nodes. It ignores addresses that cannot be another
+// machine's, and those for which reserved is true.
+func NewTable(nodes []Node, reserved func(netip.Addr) bool) *Table {
+	t := &Table{
+		nodes:     make(map[string]*Node, len(nodes)),
+		aliases:   map[string]*Node{},
+		claimants: make(map[netip.Addr][]*Node, len(nodes)),
+	}
+	for _, node := range nodes {
+		node.Addresses = usable(node.Addresses, reserved)
+		t.nodes[node.Name] = &node
+		for _, address := range node.Addresses {
+			t.claimants[address] = append(t.claimants[address], &node)
+		}
+	}
+	for _, claimants := range t.claimants {
+		slices.SortFunc(claimants, func(a, b *Node) int { return strings.Compare(a.Name, b.Name) })
+	}
+	t.indexAliases()
+	return t
+}
+
+func usable(addresses []netip.Addr, reserved func(netip.Addr) bool) []netip.Addr {
+	var kept []netip.Addr
+	for _, address := range addresses {
+		address = address.Unmap().WithZone("")
+		if len(kept) < maxAddresses && address.IsGlobalUnicast() && !reserved(address) && !slices.Contains(kept, address) {
+			kept = append(kept, address)
+		}
+	}
+	return kept
+}
+
+func (t *Table) indexAliases() {
+	contested := map[string]bool{}
+	for _, node := range t.nodes {
+		alias := canonical(node.Hostname)
+		if !isLocalName(alias) || t.nodes[alias] != nil {
+			continue
+		}
+		contested[alias] = t.aliases[alias] != nil
+		t.aliases[alias] = node
+	}
+	maps.DeleteFunc(t.aliases, func(alias string, _ *Node) bool { return contested[alias] })
+}
+
+// isLocalName is true of one DNS label. A name with a dot in it could be
+// anyone's, and the node would then receive that host's traffic.
+func isLocalName(name string) bool {
+	const labelCharacters = "abcdefghijklmnopqrstuvwxyz0123456789-"
+	return name != "" && name != "localhost" && len(name) <= 63 && strings.Trim(name, labelCharacters) == ""
+}
+
+func canonical(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+
+// Node returns the node whose own name is exactly name, or nil.
+func (t *Table) Node(name string) *Node { return t.nodes[name] }
+
+// Named returns the node with that name or alias, in any case, or nil.
+func (t *Table) Named(name string) *Node {
+	name = canonical(name)
+	if node := t.nodes[name]; node != nil {
+		return node
+	}
+	return t.aliases[name]
+}
+
+// Claimants returns the nodes that have an address, sorted. Do not change the slice.
+func (t *Table) Claimants(address netip.Addr) []*Node { return t.claimants[address.Unmap()] }
+
+// Nodes yields every node, in no order.
+func (t *Table) Nodes() iter.Seq[*Node] { return maps.Values(t.nodes) }
+
+// Names yields every name and alias with its node, in no order.
+func (t *Table) Names() iter.Seq2[string, *Node] {
+	return func(yield func(string, *Node) bool) {
+		for _, index := range []map[string]*Node{t.nodes, t.aliases} {
+			for name, node := range index {
+				if !yield(name, node) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Captured returns, sorted, the addresses that only edge nodes have. One that
+// several share is among them, so that its callers hear why they are refused.
+func (t *Table) Captured() []netip.Addr {
+	var captured []netip.Addr
+	for address, claimants := range t.claimants {
+		if firstCloud(claimants) == nil {
+			captured = append(captured, address)
+		}
+	}
+	slices.SortFunc(captured, netip.Addr.Compare)
+	return captured
+}
+
+// Clashes returns, sorted, the addresses that fail to identify an edge node.
+func (t *Table) Clashes() []Clash {
+	var clashes []Clash
+	for address, claimants := range t.claimants {
+		if len(claimants) == 1 {
+			continue
+		}
+		clash := Clash{Address: address}
+		for _, node := range claimants {
+			if node.Edge {
+				clash.Edge = append(clash.Edge, node.Name)
+			} else {
+				clash.Cloud = append(clash.Cloud, node.Name)
+			}
+		}
+		if len(clash.Edge) > 0 {
+			clashes = append(clashes, clash)
+		}
+	}
+	slices.SortFunc(clashes, func(a, b Clash) int { return a.Address.Compare(b.Address) })
+	return clashes
+}
+
+func firstCloud(nodes []*Node) *Node {
+	for _, node := range nodes {
+		if !node.Edge {
+			return node
+		}
+	}
+	return nil
+}

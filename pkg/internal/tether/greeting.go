@@ -1,0 +1,56 @@
+package tether
+
+import (
+	"strconv"
+	"time"
+
+	"culvert.dev/culvert/pkg/link"
+)
+
+// Codes with which a server turns a link away, beside link's own.
+const (
+	// CodeStaleIdentity means that the certificate is of an earlier Node of
+	// the same name, or of a CA that is gone. A new one will do.
+	CodeStaleIdentity link.Code = "StaleIdentity"
+	// CodeDialTimeout resets a stream whose target did not answer.
+	CodeDialTimeout link.Code = "DialTimeout"
+)
+
+// VersionKey holds the dialer's release in the metadata of its hello.
+const VersionKey = "version"
+
+// maxSpread bounds how long a server can ask its agents to stay away.
+const maxSpread = 20 * time.Second
+
+// Greeting is what a server says of itself: in each handshake, and in a notice
+// when that changes.
+type Greeting struct {
+	// Replica identifies the server's process, which owns the session.
+	Replica string
+	// Info is the revision of ConfigMap culvert-info that the server has.
+	Info string
+	// Spread is the time over which the fleet should spread its redials.
+	Spread time.Duration
+	// Draining asks the dialer to make a new session at another replica.
+	Draining bool
+}
+
+// Meta encodes the greeting.
+func (g Greeting) Meta() link.Meta {
+	meta := link.Meta{"replica": g.Replica, "info": g.Info, "spread": strconv.FormatInt(g.Spread.Milliseconds(), 10)}
+	if g.Draining {
+		meta["drain"] = "true"
+	}
+	return meta
+}
+
+// ParseGreeting decodes a greeting. What is missing or unreadable is zero.
+func ParseGreeting(meta link.Meta) Greeting {
+	milliseconds, _ := strconv.ParseUint(meta["spread"], 10, 32)
+	return Greeting{
+		Replica:  meta["replica"],
+		Info:     meta["info"],
+		Spread:   min(time.Duration(milliseconds)*time.Millisecond, maxSpread), //nolint:gosec // It has 32 bits.
+		Draining: meta["drain"] == "true",
+	}
+}

@@ -1,0 +1,282 @@
+// Package tether is the dialing side of a link. It keeps one session with one
+// of several servers: through cuts, by resuming it; through renewals of either
+// side's certificate, by moving it to a new connection; and through a server's
+// restart, by starting another elsewhere before the old one ends.
+//
+// Agents use it to reach a server, and replicas to reach each other.
+package tether
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/throttle"
+	"culvert.dev/culvert/pkg/internal/uplink"
+	"culvert.dev/culvert/pkg/link"
+)
+
+// Identity is a rotating certificate. *pki.Holder is one.
+type Identity interface {
+	pki.Credentials
+	Waiting() error
+	Changed() <-chan struct{}
+	Renew(reason string)
+}
+
+// Options configure a Tether. The callbacks may be nil, and must not block.
+type Options struct {
+	Identity Identity
+	// Addresses returns the servers, or an error that says why there are none.
+	Addresses func() ([]uplink.Address, error)
+	Dialer    *uplink.Dialer
+	// Link configures each session. The tether sets OnState and OnNotice.
+	Link link.Config
+	// MaxRetry is the longest wait between attempts.
+	MaxRetry time.Duration
+	// Stay keeps the link at a draining server, for a dialer that wants no other.
+	Stay bool
+	// Greeted is called after each handshake and each notice.
+	Greeted func(Greeting)
+	// Failed is called after each attempt that left the tether without a link.
+	Failed func()
+}
+
+// Tether holds a link.
+type Tether struct {
+	options Options
+	bell    latest.Bell
+	repeats *throttle.Repeats
+
+	mu      sync.Mutex
+	held    *hold // nil until the first link
+	problem error // why the link is not up
+	// early is a notice that overtook the end of the handshake before it.
+	early notice
+
+	// Run's goroutine owns these.
+	plan    plan
+	retired []*link.Session // left at draining servers to finish their streams
+}
+
+type notice struct {
+	session  *link.Session
+	greeting Greeting
+}
+
+// hold is a session and the facts of its latest handshake.
+type hold struct {
+	session  *link.Session
+	address  uplink.Address
+	ours     *tls.Certificate
+	theirs   serverCertificate
+	greeting Greeting // guarded by Tether.mu
+}
+
+// New returns a tether that does nothing until it runs.
+func New(options Options) *Tether {
+	t := &Tether{
+		options: options,
+		bell:    latest.NewBell(),
+		repeats: throttle.New(5*time.Minute, 20),
+		problem: errors.New("no attempt to link has finished yet"),
+		plan:    plan{maxRetry: options.MaxRetry},
+	}
+	t.options.Link.OnState = t.stateChanged
+	t.options.Link.OnNotice = t.noticed
+	return t
+}
+
+// Linked returns the session while it has a connection, or else why not.
+func (t *Tether) Linked() (*link.Session, error) {
+	t.mu.Lock()
+	held, problem := t.held, t.problem
+	t.mu.Unlock()
+	if held != nil && Up(held.session) {
+		return held.session, nil
+	}
+	return nil, problem
+}
+
+// Up reports whether a session has a connection, even a doubted one.
+func Up(session *link.Session) bool {
+	state := session.State()
+	return state == link.Connected || state == link.Doubted
+}
+
+// Reconsider tells the tether that the addresses or the trust bundle changed.
+func (t *Tether) Reconsider() { t.bell.Ring() }
+
+// Run keeps the link until ctx ends, and then closes it. Call it once.
+func (t *Tether) Run(ctx context.Context) {
+	defer t.release()
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for ctx.Err() == nil {
+		renewed := t.options.Identity.Changed()
+		now := time.Now()
+		situation := t.situation(now)
+		wait := t.plan.wait(now, situation)
+		if wait <= 0 {
+			t.attempt(ctx, situation)
+			continue
+		}
+		timer.Reset(wait)
+		select {
+		case <-ctx.Done():
+		case <-timer.C:
+		case <-t.bell:
+		case <-renewed:
+			t.plan.hurry()
+		}
+	}
+}
+
+// situation reads the state of the link, after ending one whose server can no
+// longer be trusted.
+func (t *Tether) situation(now time.Time) situation {
+	t.mu.Lock()
+	held := t.held
+	var greeting Greeting
+	if held != nil {
+		greeting = held.greeting
+	}
+	t.mu.Unlock()
+	if held == nil {
+		return situation{need: needLink}
+	}
+
+	held.theirs.recheck(now, t.options.Identity.Trust())
+	if now.After(held.theirs.goodUntil) {
+		held.session.Close(&link.Error{Code: link.CodeForbidden, Message: "the server's certificate expired or lost its CA, and was not renewed"})
+	}
+
+	s := situation{spread: greeting.Spread, lookAgain: held.theirs.nextEvent(now)}
+	ours := t.options.Identity.Current()
+	switch state := held.session.State(); {
+	case state == link.Closed:
+		return situation{need: needLink, spread: greeting.Spread}
+	case state != link.Connected:
+		s.need, s.urgent = needLink, held.session.Streams() > 0
+	case greeting.Draining && !t.options.Stay:
+		s.need = needMove
+	case now.After(held.theirs.refreshAt), ours != nil && !slices.Equal(ours.Certificate[0], held.ours.Certificate[0]):
+		s.need = needHandshake
+	}
+	return s
+}
+
+func (t *Tether) attempt(ctx context.Context, s situation) {
+	logger := klog.FromContext(ctx)
+	t.mu.Lock()
+	old, lost := t.held, t.problem
+	t.early = notice{}
+	t.mu.Unlock()
+	if old != nil && s.need == needLink && !t.plan.tried && !Up(old.session) {
+		logger.Info("Lost the link", "address", old.address.String(), "cause", lost)
+	}
+
+	fresh, err := t.connect(ctx, old, s.need)
+	t.plan.attempted(time.Now(), s, err == nil)
+	if err != nil {
+		if ctx.Err() == nil && !errors.Is(err, errRecovered) {
+			t.failed(logger, err)
+		}
+		return
+	}
+
+	resumed := old != nil && old.session == fresh.session
+	if old != nil && !resumed {
+		t.retire(old.session)
+	}
+	t.mu.Lock()
+	if t.early.session == fresh.session {
+		fresh.greeting = t.early.greeting
+	}
+	t.held = fresh
+	greeting := fresh.greeting
+	t.mu.Unlock()
+	logger.Info("Linked", "address", fresh.address.String(), "replica", greeting.Replica, "resumed", resumed)
+	t.tell(greeting)
+}
+
+func (t *Tether) failed(logger klog.Logger, err error) {
+	t.mu.Lock()
+	t.problem = err
+	t.mu.Unlock()
+	_, down := t.Linked()
+	if t.repeats.Allow(withoutDigits(err.Error())) {
+		message := "Not linked; will keep trying"
+		if down == nil {
+			message = "Could not replace the link's connection; will keep trying"
+		}
+		logger.Info(message, "cause", err)
+	}
+	if down != nil && t.options.Failed != nil {
+		t.options.Failed()
+	}
+}
+
+// withoutDigits makes errors that differ in a port or a duration look alike.
+func withoutDigits(text string) string {
+	return string(slices.DeleteFunc([]byte(text), func(c byte) bool { return '0' <= c && c <= '9' }))
+}
+
+func (t *Tether) stateChanged(session *link.Session, _ link.State, cause error) {
+	t.mu.Lock()
+	if cause != nil && t.held != nil && t.held.session == session {
+		t.problem = fmt.Errorf("the link to %s was lost: %w", t.held.address, cause)
+	}
+	t.mu.Unlock()
+	t.bell.Ring()
+}
+
+func (t *Tether) noticed(session *link.Session, meta link.Meta) {
+	greeting := ParseGreeting(meta)
+	t.mu.Lock()
+	t.early = notice{session, greeting}
+	current := t.held != nil && t.held.session == session
+	if current {
+		t.held.greeting = greeting
+	}
+	t.mu.Unlock()
+	if current {
+		t.tell(greeting)
+	}
+}
+
+func (t *Tether) tell(greeting Greeting) {
+	t.bell.Ring()
+	if t.options.Greeted != nil {
+		t.options.Greeted(greeting)
+	}
+}
+
+// retire leaves a session to its draining server, which ends it.
+func (t *Tether) retire(session *link.Session) {
+	const most = 4
+	t.retired = slices.DeleteFunc(append(t.retired, session), func(s *link.Session) bool { return s.State() == link.Closed })
+	if len(t.retired) > most {
+		t.retired[0].Close(&link.Error{Code: link.CodeReplaced, Message: "the link has moved to another replica"})
+		t.retired = slices.Delete(t.retired, 0, 1)
+	}
+}
+
+func (t *Tether) release() {
+	t.mu.Lock()
+	if t.held != nil {
+		t.retired = append(t.retired, t.held.session)
+	}
+	t.mu.Unlock()
+	for _, session := range t.retired {
+		session.Close(&link.Error{Code: link.CodeShutdown, Message: "it is stopping"})
+	}
+}

@@ -1,0 +1,111 @@
+package server
+
+import (
+	"context"
+	"crypto/x509"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+)
+
+// follow starts the tasks that keep this replica in step with the cluster.
+func (s *server) follow(ctx context.Context, tasks *errgroup.Group) {
+	for _, task := range []func(context.Context){
+		s.cluster.Run,
+		s.holder.Run,
+		s.mesh.Run,
+		s.hosts.Run,
+		s.followInfo,
+		s.logReadiness,
+		func(ctx context.Context) { s.cluster.Views.Follow(ctx, s.applyView) },
+	} {
+		tasks.Go(func() error {
+			task(ctx)
+			return nil
+		})
+	}
+}
+
+func (s *server) applyView(view *cluster.View) {
+	if view == nil {
+		return
+	}
+	if s.interceptor != nil {
+		s.interceptor.Set(view.Table.Captured(), view.Ports.All())
+	}
+	s.router.Recheck(view)
+	s.agents.RecheckNodes()
+}
+
+// followInfo takes the trust bundle from culvert-info, as agents do. If that is
+// deleted or damaged, the last good one stands until the leader has mended it.
+func (s *server) followInfo(ctx context.Context) {
+	bell := latest.NewBell()
+	mirror := kube.MirrorConfigMap(s.client.CoreV1().ConfigMaps(s.namespace), pki.InfoName, bell.Ring)
+	defer start(ctx, mirror.Run)()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-bell:
+		}
+		data, _ := mirror.Get(s.namespace + "/" + pki.InfoName)
+		info, err := pki.ParseInfo(data)
+		if err != nil {
+			klog.FromContext(ctx).V(2).Info("No usable trust bundle is published", "cause", err)
+			continue
+		}
+		s.applyInfo(info)
+	}
+}
+
+func (s *server) applyInfo(info *pki.Info) {
+	old := s.info.Get()
+	s.holder.SetTrust(info.Trust)
+	s.info.Set(info)
+	s.mesh.Reconsider()
+	s.greetAll()
+	if old != nil && droppedRoot(old.Trust, info.Trust) {
+		s.agents.RecheckTrust(info.Trust)
+		s.guests.RecheckTrust(info.Trust)
+	}
+}
+
+func droppedRoot(old, current *pki.Trust) bool {
+	return slices.ContainsFunc(old.Roots(), func(root *x509.Certificate) bool {
+		return !slices.ContainsFunc(current.Roots(), root.Equal)
+	})
+}
+
+// spreadPerNode makes a fleet redial at about a thousand agents a second.
+const spreadPerNode = time.Millisecond
+
+func (s *server) greeting() tether.Greeting {
+	greeting := tether.Greeting{Replica: s.id, Draining: s.draining.Load()}
+	if info := s.info.Get(); info != nil {
+		greeting.Info = info.Revision
+	}
+	if view := s.cluster.Views.Get(); view != nil {
+		greeting.Spread = (time.Duration(view.EdgeNodes) * spreadPerNode).Truncate(100 * time.Millisecond)
+	}
+	if greeting.Draining {
+		greeting.Spread = min(greeting.Spread, s.shutdownGrace/2)
+	}
+	return greeting
+}
+
+func (s *server) greetAll() {
+	greeting := s.greeting()
+	s.guests.Greet(greeting)
+	// With nowhere to go, an agent would only knock at this door until it shut.
+	greeting.Draining = greeting.Draining && len(s.mesh.Serving()) > 0
+	s.agents.Greet(greeting)
+}

@@ -1,0 +1,204 @@
+// Package agents holds the links of the agents at this replica: at most one for
+// each node, and only while the identity behind it is good.
+package agents
+
+import (
+	"context"
+	"crypto/x509"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/link"
+)
+
+// Options configure a Registry.
+type Options struct {
+	// Link configures each session. The registry sets OnState, and clears
+	// OnStream: an agent opens nothing toward the cloud.
+	Link link.Config
+	// NodeUID returns the UID of the Node of that name, if one exists.
+	NodeUID func(name string) (string, bool)
+	Revoked []string
+	// Changed hears that a node's link came, went or moved. It must not block.
+	Changed func(event, node string, cause error)
+}
+
+// Agent is a node's link, as of its latest handshake.
+type Agent struct {
+	Session *link.Session
+	Since   time.Time
+
+	identity pki.Identity
+	chain    []*x509.Certificate
+	expiry   *time.Timer
+}
+
+// Registry is safe for concurrent use.
+type Registry struct {
+	options Options
+
+	mu        sync.RWMutex
+	byNode    map[string]*Agent
+	bySession map[*link.Session]*Agent
+}
+
+// NewRegistry returns an empty registry.
+func NewRegistry(options Options) *Registry {
+	r := &Registry{options: options, byNode: map[string]*Agent{}, bySession: map[*link.Session]*Agent{}}
+	r.options.Link.OnState, r.options.Link.OnStream = r.stateChanged, nil
+	return r
+}
+
+// Get returns a node's link if it has a connection, or else nil.
+func (r *Registry) Get(node string) *Agent {
+	if agent := r.held(node); agent != nil && tether.Up(agent.Session) {
+		return agent
+	}
+	return nil
+}
+
+// Nodes names the nodes that have a session here, even a suspended one.
+func (r *Registry) Nodes() []string {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return slices.Collect(maps.Keys(r.byNode))
+}
+
+func (r *Registry) held(node string) *Agent {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.byNode[node]
+}
+
+func (r *Registry) all() []*Agent {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return slices.Collect(maps.Values(r.byNode))
+}
+
+// Accept starts or resumes the session of the agent that TLS has identified.
+// Only that node's own session is on offer, so none can resume another's. It
+// takes conn over, and makes no call to the apiserver.
+func (r *Registry) Accept(ctx context.Context, conn net.Conn, identity pki.Identity, chain []*x509.Certificate, greeting tether.Greeting) (*link.Session, error) {
+	if why := r.objection(identity); why != nil {
+		link.Refuse(ctx, conn, why)
+		return nil, why
+	}
+	var previous *link.Session
+	if held := r.held(identity.Name); held != nil && held.identity.NodeUID == identity.NodeUID {
+		previous = held.Session
+	}
+	session, err := link.Accept(ctx, conn, previous, greeting.Meta(), &r.options.Link)
+	if err != nil {
+		return nil, fmt.Errorf("starting the link: %w", err)
+	}
+
+	agent := &Agent{Session: session, Since: time.Now(), identity: identity, chain: chain}
+	agent.expiry = time.AfterFunc(time.Until(identity.Expires), func() {
+		session.Close(&link.Error{Code: tether.CodeStaleIdentity, Message: "the agent's certificate expired without being renewed"})
+	})
+	r.install(agent)
+	if session == previous {
+		r.options.Changed("resumed", identity.Name, nil)
+	} else {
+		r.options.Changed("linked", identity.Name, nil)
+	}
+
+	// Either may have happened before the agent was on the books.
+	if why := r.objection(identity); why != nil {
+		session.Close(why)
+	}
+	if session.State() == link.Closed {
+		r.stateChanged(session, link.Closed, session.Err())
+	}
+	return session, nil
+}
+
+func (r *Registry) install(agent *Agent) {
+	r.mu.Lock()
+	old := r.byNode[agent.identity.Name]
+	if old != nil {
+		old.expiry.Stop()
+		delete(r.bySession, old.Session)
+	}
+	r.byNode[agent.identity.Name], r.bySession[agent.Session] = agent, agent
+	r.mu.Unlock()
+	if old != nil && old.Session != agent.Session {
+		old.Session.Close(&link.Error{Code: link.CodeReplaced, Message: "another agent linked as this node"})
+	}
+}
+
+func (r *Registry) objection(identity pki.Identity) *link.Error {
+	uid, exists := r.options.NodeUID(identity.Name)
+	switch {
+	case slices.Contains(r.options.Revoked, identity.Name):
+		return &link.Error{Code: link.CodeForbidden, Message: fmt.Sprintf("node %s is revoked; to let it link, take it off the chart's certificates.revokedNodes", identity.Name)}
+	case !exists:
+		return &link.Error{Code: link.CodeForbidden, Message: fmt.Sprintf("there is no Node named %s; restart its kubelet to register it again", identity.Name)}
+	case uid != identity.NodeUID:
+		return &link.Error{Code: tether.CodeStaleIdentity, Message: "the certificate belongs to an earlier Node named " + identity.Name}
+	}
+	return nil
+}
+
+func (r *Registry) stateChanged(session *link.Session, state link.State, cause error) {
+	r.mu.Lock()
+	agent := r.bySession[session]
+	if agent != nil && state == link.Closed {
+		agent.expiry.Stop()
+		delete(r.bySession, session)
+		delete(r.byNode, agent.identity.Name)
+	}
+	r.mu.Unlock()
+	switch {
+	case agent == nil:
+	case state == link.Suspended:
+		r.options.Changed("suspended", agent.identity.Name, cause)
+	case state == link.Closed:
+		r.options.Changed("closed", agent.identity.Name, cause)
+	}
+}
+
+// RecheckNodes ends the links of Nodes that were deleted or replaced.
+func (r *Registry) RecheckNodes() {
+	for _, agent := range r.all() {
+		if why := r.objection(agent.identity); why != nil {
+			agent.Session.Close(why)
+		}
+	}
+}
+
+// RecheckTrust ends the links whose CA has left the bundle.
+func (r *Registry) RecheckTrust(trust *pki.Trust) {
+	for _, node := range r.Nodes() {
+		agent := r.held(node)
+		if agent == nil {
+			continue
+		}
+		if err := trust.Verify(agent.chain, pki.Agent); err != nil && r.held(node) == agent {
+			agent.Session.Close(&link.Error{Code: tether.CodeStaleIdentity, Message: "the agent's certificate is no longer trusted: " + err.Error()})
+		}
+	}
+}
+
+// Greet sends every agent a notice. One that misses it has lost its connection,
+// and is greeted in its next handshake.
+func (r *Registry) Greet(greeting tether.Greeting) {
+	meta := greeting.Meta()
+	for _, agent := range r.all() {
+		_ = agent.Session.Notify(meta)
+	}
+}
+
+// Close ends every link.
+func (r *Registry) Close() {
+	for _, agent := range r.all() {
+		agent.Session.Close(&link.Error{Code: link.CodeShutdown, Message: "the server is stopping"})
+	}
+}

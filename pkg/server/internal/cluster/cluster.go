@@ -1,0 +1,99 @@
+// Package cluster keeps one consistent view of the nodes, the Services and the
+// listed ports. Rules, DNS records and routes are all computed from that view.
+//
+// Only the fields in use are kept, so a Node's heartbeat causes no work. While
+// the apiserver is away the last view stands.
+package cluster
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/kubernetes"
+
+	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/ports"
+)
+
+// rebuildPause merges a burst of changes, such as a fleet joining, into few views.
+const rebuildPause = 100 * time.Millisecond
+
+// Options configure a Watcher.
+type Options struct {
+	Client       kubernetes.Interface
+	Namespace    string
+	EdgeSelector labels.Selector
+	PortsDir     string
+	KubeletPort  uint16
+	// DNSAnswer, if set, replaces Service culvert's address in DNS answers.
+	DNSAnswer []netip.Addr
+}
+
+// Watcher follows the cluster.
+type Watcher struct {
+	// Views holds nil until nodes, Services and ports have all been read.
+	Views latest.Value[*View]
+
+	options  Options
+	bell     latest.Bell
+	nodes    *kube.Mirror[node]
+	services *kube.Mirror[Service]
+	ports    latest.Value[*ports.Set]
+}
+
+// NewWatcher returns a watcher with no view yet.
+func NewWatcher(options Options) *Watcher {
+	w := &Watcher{options: options, bell: latest.NewBell()}
+	changed := func(string) { w.bell.Ring() }
+	core := options.Client.CoreV1()
+	w.nodes = kube.NewMirror(core.Nodes(), kube.Selection{}, func(n *corev1.Node) node { return trimNode(n, options.EdgeSelector) }, changed)
+	w.services = kube.NewMirror(core.Services(""), kube.Selection{}, func(s *corev1.Service) Service { return trimService(s, options.Namespace) }, changed)
+	return w
+}
+
+// Ready returns nil once there is a view.
+func (w *Watcher) Ready() error {
+	if w.Views.Get() == nil {
+		return errors.New("waiting for the apiserver to list the nodes and Services")
+	}
+	return nil
+}
+
+// NodeUID returns the UID of the Node of that name, ahead of the next view.
+func (w *Watcher) NodeUID(name string) (string, bool) {
+	n, ok := w.nodes.Get(name)
+	return n.UID, ok
+}
+
+// Run publishes views until ctx ends.
+func (w *Watcher) Run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	tasks.Go(func() { w.nodes.Run(ctx) })
+	tasks.Go(func() { w.services.Run(ctx) })
+	tasks.Go(func() {
+		ports.Watch(ctx, w.options.PortsDir, w.options.KubeletPort, func(listed ports.Set) {
+			w.ports.Set(&listed)
+			w.bell.Ring()
+		})
+	})
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-w.bell:
+		}
+		listed := w.ports.Get()
+		if listed == nil || !w.nodes.HasSynced() || !w.services.HasSynced() {
+			continue
+		}
+		w.Views.Set(newView(w.options, w.nodes.Snapshot(), w.services.Snapshot(), *listed))
+		time.Sleep(rebuildPause)
+	}
+}

@@ -1,0 +1,110 @@
+package cluster
+
+import (
+	"iter"
+	"net/netip"
+	"slices"
+
+	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/internal/route"
+)
+
+// The names of Culvert's Services, and of the agents' port in the second.
+const (
+	NameService = "culvert"
+	LinkService = "culvert-link"
+	LinkPort    = "link"
+)
+
+// View is the cluster at one moment. It never changes.
+type View struct {
+	Table *route.Table
+	Ports ports.Set
+	// ControlPlane names the control-plane nodes that are not edge nodes, sorted.
+	ControlPlane []string
+	EdgeNodes    int
+
+	namespace  string
+	services   map[string]Service
+	edgeAnswer []netip.Addr
+}
+
+func newView(options Options, nodes map[string]node, services map[string]Service, listed ports.Set) *View {
+	v := &View{Ports: listed, namespace: options.Namespace, services: services, edgeAnswer: options.DNSAnswer}
+	if len(v.edgeAnswer) == 0 {
+		v.edgeAnswer = v.Service(NameService).ClusterIPs
+	}
+
+	serviceAddresses := make(map[netip.Addr]bool, len(services))
+	for _, service := range services {
+		for _, address := range service.ClusterIPs {
+			serviceAddresses[address] = true
+		}
+	}
+	all := make([]route.Node, 0, len(nodes))
+	for _, n := range nodes {
+		all = append(all, n.Node)
+		if n.Edge {
+			v.EdgeNodes++
+		} else if n.controlPlane {
+			v.ControlPlane = append(v.ControlPlane, n.Name)
+		}
+	}
+	slices.Sort(v.ControlPlane)
+	v.Table = route.NewTable(all, func(address netip.Addr) bool { return serviceAddresses[address] })
+	return v
+}
+
+// Service returns a Service of Culvert's namespace, or the zero Service.
+func (v *View) Service(name string) Service { return v.services[v.namespace+"/"+name] }
+
+// HasService reports whether a Service exists.
+func (v *View) HasService(namespace, name string) bool {
+	_, ok := v.services[namespace+"/"+name]
+	return ok
+}
+
+// ClusterDNS returns the addresses of the cluster's DNS Service, if it has one.
+func (v *View) ClusterDNS() []netip.AddrPort {
+	var servers []netip.AddrPort
+	for _, address := range v.services["kube-system/kube-dns"].ClusterIPs {
+		servers = append(servers, netip.AddrPortFrom(address, 53))
+	}
+	return servers
+}
+
+// Lookup returns the DNS answers for a node's name: the tunnel's address for an
+// edge node, linked or not, and its own for a cloud node.
+func (v *View) Lookup(name string) (answers []netip.Addr, isNode bool) {
+	n := v.Table.Named(name)
+	if n == nil {
+		return nil, false
+	}
+	return v.answers(n), true
+}
+
+// Records yields what Lookup would answer for each name.
+func (v *View) Records() iter.Seq2[string, []netip.Addr] {
+	return func(yield func(string, []netip.Addr) bool) {
+		for name, n := range v.Table.Names() {
+			if !yield(name, v.answers(n)) {
+				return
+			}
+		}
+	}
+}
+
+// answers gives a cloud node's preferred address of each family, since a
+// resolver would otherwise be free to pick its external one.
+func (v *View) answers(n *route.Node) []netip.Addr {
+	if n.Edge {
+		return v.edgeAnswer
+	}
+	var answers []netip.Addr
+	for _, address := range n.Addresses {
+		if !slices.ContainsFunc(answers, func(a netip.Addr) bool { return a.Is4() == address.Is4() }) {
+			answers = append(answers, address)
+		}
+	}
+	return answers
+}

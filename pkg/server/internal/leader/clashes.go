@@ -1,0 +1,49 @@
+package leader
+
+import (
+	"context"
+	"fmt"
+
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/server/internal/report"
+)
+
+// Clashes returns the duty that reports each address clash once, in the log and
+// as an Event on the first edge node concerned.
+func (p *Publisher) Clashes(reporter *report.Reporter) func(context.Context) {
+	return func(ctx context.Context) {
+		reported := map[string]bool{}
+		var settled *cluster.View
+		p.keep(ctx, "address clashes", func(view *cluster.View) error {
+			if view == settled {
+				return nil
+			}
+			settled = view
+			standing := map[string]bool{}
+			for _, clash := range view.Table.Clashes() {
+				message := describe(clash)
+				if standing[message] = reported[message]; standing[message] {
+					continue
+				}
+				if standing[message] = reporter.Warn(view.Table.Node(clash.Edge[0]), "AddressClash", message); standing[message] {
+					klog.FromContext(ctx).Info("Nodes share an address", "clash", message)
+				} else {
+					settled = nil // Throttled: its turn will come.
+				}
+			}
+			reported = standing
+			return nil
+		})
+	}
+}
+
+func describe(clash route.Clash) string {
+	if len(clash.Cloud) > 0 {
+		return fmt.Sprintf("%s is the address of cloud node %s, and reaches it; edge node %s reports it too, and can be reached only by name",
+			clash.Address, route.Enumerate(clash.Cloud), route.Enumerate(clash.Edge))
+	}
+	return fmt.Sprintf("edge nodes %s share address %s, and can be reached only by name", route.Enumerate(clash.Edge), clash.Address)
+}

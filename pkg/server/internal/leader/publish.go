@@ -1,0 +1,127 @@
+package leader
+
+import (
+	"context"
+	"fmt"
+
+	"strings"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1apply "k8s.io/client-go/applyconfigurations/core/v1"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/nodedns"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/throttle"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+)
+
+const (
+	hostsName    = "culvert-nodes"
+	fieldManager = "culvert-server"
+	writeTimeout = 10 * time.Second
+	// lookAgain is how soon a publisher notices what no view tells it.
+	lookAgain = time.Second
+	// bytesPerSecond paces writes, so a churning fleet does not flood etcd with
+	// copies of a large ConfigMap.
+	bytesPerSecond = 100 << 10
+)
+
+// Publisher writes what follows from the view. Each of its exported methods is
+// a duty, which compares the wanted state with the API's and writes if they differ.
+type Publisher struct {
+	Core      corev1client.CoreV1Interface
+	Namespace string
+	Views     *latest.Value[*cluster.View]
+}
+
+// keep calls reconcile with each view, and regularly, until ctx ends.
+func (p *Publisher) keep(ctx context.Context, what string, reconcile func(*cluster.View) error) {
+	repeats := throttle.New(time.Minute, 1)
+	for {
+		view, changed := p.Views.Watch()
+		if view != nil {
+			if err := reconcile(view); err != nil && ctx.Err() == nil {
+				changed = nil // No view makes a retry sooner.
+				if repeats.Allow("") {
+					klog.FromContext(ctx).Error(err, "Cannot publish; will keep trying", "what", what)
+				}
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		case <-time.After(lookAgain):
+		}
+	}
+}
+
+// keepConfigMap keeps some keys of a ConfigMap as wanted. Others may own the rest.
+func (p *Publisher) keepConfigMap(ctx context.Context, name string, wanted func(*cluster.View) map[string]string) {
+	configMaps := p.Core.ConfigMaps(p.Namespace)
+	stored := kube.MirrorConfigMap(configMaps, name, func() {})
+	var mirroring sync.WaitGroup
+	defer mirroring.Wait()
+	mirroring.Go(func() { stored.Run(ctx) })
+
+	p.keep(ctx, "ConfigMap "+name, func(view *cluster.View) error {
+		data := wanted(view)
+		current, _ := stored.Get(p.Namespace + "/" + name)
+		size, same := 0, true
+		for key, value := range data {
+			old, present := current[key]
+			size, same = size+len(value), same && present && old == value
+		}
+		if same {
+			return nil
+		}
+		limited, cancel := context.WithTimeout(ctx, writeTimeout)
+		defer cancel()
+		configMap := corev1apply.ConfigMap(name, p.Namespace).WithLabels(map[string]string{"app.kubernetes.io/name": "culvert"}).WithData(data)
+		if _, err := configMaps.Apply(limited, configMap, metav1.ApplyOptions{FieldManager: fieldManager, Force: true}); err != nil {
+			return fmt.Errorf("applying it: %w", err)
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Duration(size) * time.Second / bytesPerSecond):
+		}
+		return nil
+	})
+}
+
+// Hosts keeps the DNS records in ConfigMap culvert-nodes.
+func (p *Publisher) Hosts(ctx context.Context) {
+	var source *cluster.View
+	var data map[string]string
+	complete := true
+	p.keepConfigMap(ctx, hostsName, func(view *cluster.View) map[string]string {
+		if view != source {
+			was := complete
+			data, complete = nodedns.HostsData(view.Records())
+			if source = view; was && !complete {
+				klog.FromContext(ctx).Error(nil, "The node names no longer fit in a ConfigMap; point resolvers at Service culvert-dns, which has them all", "configMap", hostsName)
+			}
+		}
+		return data
+	})
+}
+
+// Addresses returns the duty that tells agents, in culvert-info, where the
+// servers are. While none is known it leaves the last ones standing.
+func (p *Publisher) Addresses(find func(*cluster.View) []string) func(context.Context) {
+	return func(ctx context.Context) {
+		p.keepConfigMap(ctx, pki.InfoName, func(view *cluster.View) map[string]string {
+			addresses := find(view)
+			if len(addresses) == 0 {
+				return nil
+			}
+			return map[string]string{pki.InfoAddressesKey: strings.Join(addresses, "\n") + "\n"}
+		})
+	}
+}

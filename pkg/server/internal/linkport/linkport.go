@@ -1,0 +1,156 @@
+// Package linkport serves the port that agents and replicas dial. It finds out
+// who is calling, within limits that a storm cannot use to starve open streams,
+// and hands the connection to that role's owner.
+package linkport
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+	"culvert.dev/culvert/pkg/link"
+	"culvert.dev/culvert/pkg/server/internal/report"
+)
+
+// Acceptor takes over the connections of one role.
+type Acceptor interface {
+	Accept(context.Context, net.Conn, pki.Identity, []*x509.Certificate, tether.Greeting) (*link.Session, error)
+}
+
+// Port serves the link port. Set every field.
+type Port struct {
+	TLS              *tls.Config
+	Agents, Replicas Acceptor
+	// Relay returns a way to carry a connection to the replica that owns its
+	// session, or nil if that replica is this one, or is gone.
+	Relay func(ctx context.Context, owner string) func(net.Conn)
+	// Greeting returns what to tell a caller, and Unable why none can be served.
+	Greeting func() tether.Greeting
+	Unable   func() error
+
+	Gate             *inbound.Gate
+	Handshakes       *rate.Limiter
+	HandshakeTimeout time.Duration
+	MaxHeaderBytes   int
+	Reporter         *report.Reporter
+}
+
+// Serve accepts connections until ctx ends.
+func (p *Port) Serve(ctx context.Context, listener net.Listener) error {
+	return inbound.Serve(ctx, listener, p.handle)
+}
+
+// handle returns after the handshake, so an idle link does not keep its stack.
+func (p *Port) handle(ctx context.Context, socket net.Conn) {
+	source := inbound.Source(socket).Addr()
+	leave, err := p.Gate.Enter(source)
+	if err != nil {
+		inbound.Reset(socket)
+		p.Reporter.Stranger("limit", source, err)
+		return
+	}
+	defer leave()
+	limited, cancel := context.WithTimeout(ctx, p.HandshakeTimeout)
+	defer cancel()
+
+	conn, owner, err := p.peek(limited, socket)
+	if err != nil {
+		if !errors.Is(err, uplink.ErrProbe) {
+			p.Reporter.Stranger("bad_handshake", source, err)
+		}
+		return
+	}
+	if err := p.awaitTurn(limited); err != nil {
+		inbound.Reset(socket)
+		_ = conn.Close()
+		p.Reporter.Stranger("limit", source, err)
+		return
+	}
+	if relay := p.Relay(limited, owner); relay != nil {
+		leave() // The owner limits the handshake.
+		relay(conn)
+		return
+	}
+
+	secured := tls.Server(link.Wire(conn), p.TLS)
+	identity, err := identify(limited, secured)
+	if err != nil {
+		_ = conn.Close()
+		p.Reporter.Stranger("bad_handshake", source, err)
+		return
+	}
+	if err := p.admit(limited, secured, identity, owner); err != nil {
+		p.Reporter.Link("refused", identity.Name, err)
+	}
+}
+
+// peek returns a connection that is still at the start of TLS, and the replica
+// that its hello names. On error the socket is closed.
+func (p *Port) peek(ctx context.Context, socket net.Conn) (net.Conn, string, error) {
+	conn, err := uplink.Unwrap(ctx, socket, p.MaxHeaderBytes)
+	if err != nil {
+		return nil, "", err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	serverName, read, err := inbound.ReadHello(conn)
+	if !stop() {
+		err = fmt.Errorf("no TLS hello within %s (--handshake-timeout)", p.HandshakeTimeout)
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, "", err
+	}
+	return inbound.Replay(conn, read), pki.Owner(serverName), nil
+}
+
+// awaitTurn refuses at once a caller whose turn would come too late to use.
+func (p *Port) awaitTurn(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, p.HandshakeTimeout/4)
+	defer cancel()
+	if p.Handshakes.Wait(ctx) != nil {
+		return fmt.Errorf("over %.0f handshakes a second (--max-handshake-rate); agents retry by themselves", p.Handshakes.Limit())
+	}
+	return nil
+}
+
+func identify(ctx context.Context, conn *tls.Conn) (pki.Identity, error) {
+	if err := conn.HandshakeContext(ctx); err != nil {
+		return pki.Identity{}, fmt.Errorf("TLS handshake: %w", err)
+	}
+	return pki.Peer(conn.ConnectionState())
+}
+
+func (p *Port) admit(ctx context.Context, conn *tls.Conn, identity pki.Identity, owner string) error {
+	greeting := p.Greeting()
+	acceptor, unable := p.Replicas, error(nil)
+	if identity.Role == pki.Agent {
+		acceptor, unable = p.Agents, p.Unable()
+		if greeting.Draining && owner != greeting.Replica {
+			unable = errors.New("it is stopping")
+		}
+	}
+	if unable != nil {
+		why := &link.Error{Code: link.CodeShutdown, Message: "this replica takes no agent now: " + unable.Error()}
+		link.Refuse(ctx, conn, why)
+		return why
+	}
+	session, err := acceptor.Accept(ctx, conn, identity, conn.ConnectionState().PeerCertificates, greeting)
+	if err != nil {
+		return err
+	}
+	// A notice sent to all during this handshake has passed the session by.
+	if now := p.Greeting(); now != greeting {
+		_ = session.Notify(now.Meta())
+	}
+	return nil
+}

@@ -1,0 +1,190 @@
+// Package replicas lets any replica serve any node.
+//
+// Each replica dials every other that Service culvert-link lists. Over that link
+// it hears which agents the other holds, and opens streams to them; a forwarded
+// stream is never forwarded again. An endpoint counts as a replica only once it
+// has shown a server certificate.
+package replicas
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/link"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+)
+
+const (
+	relayDialTimeout = time.Second
+	// patience is how long a silent endpoint can keep a new replica unready.
+	patience = 2 * time.Second
+)
+
+// Options configure a Mesh.
+type Options struct {
+	Endpoints discoveryclient.EndpointSliceInterface
+	// Self is this replica's ID, and IsSelf tells its own endpoint.
+	Self     string
+	IsSelf   func(netip.AddrPort) bool
+	Identity tether.Identity
+	Budget   *link.Budget
+}
+
+// Mesh is this replica's view of the others.
+type Mesh struct {
+	options   Options
+	bell      latest.Bell
+	endpoints *kube.Mirror[[]endpoint]
+	peers     latest.Value[[]*peer] // nil until the endpoints are known
+}
+
+// Location says that another replica holds a node's link.
+type Location struct {
+	// Replica is the name of that replica's node, and Session the link to it.
+	Replica string
+	Session *link.Session
+	// Since is when the agent last linked there.
+	Since time.Time
+}
+
+// NewMesh returns a mesh that knows no replica until it runs.
+func NewMesh(options Options) *Mesh {
+	m := &Mesh{options: options, bell: latest.NewBell()}
+	selection := kube.Selection{Labels: discoveryv1.LabelServiceName + "=" + cluster.LinkService}
+	m.endpoints = kube.NewMirror(options.Endpoints, selection, trimEndpoints, func(string) { m.bell.Ring() })
+	return m
+}
+
+// Run keeps a link to each endpoint until ctx ends.
+func (m *Mesh) Run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	tasks.Go(func() { m.endpoints.Run(ctx) })
+
+	running := map[netip.AddrPort]*peer{}
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-m.bell:
+		}
+		wanted := otherEndpoints(m.endpoints.Snapshot(), m.options.IsSelf)
+		for address, p := range running {
+			if _, ok := wanted[address]; !ok {
+				p.stop()
+				delete(running, address)
+			}
+		}
+		for address, e := range wanted {
+			if running[address] == nil {
+				peerCtx, stop := context.WithCancel(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("replicaOn", e.node)))
+				p := newPeer(e, m.options, stop)
+				running[address] = p
+				tasks.Go(func() { p.run(peerCtx) })
+			}
+			running[address].hosts.Set(e.hosts)
+		}
+		m.peers.Set(slices.AppendSeq([]*peer{}, maps.Values(running)))
+	}
+}
+
+// Ready returns nil once this replica knows which agents the others hold, or
+// has given them time to say.
+func (m *Mesh) Ready() error {
+	peers := m.peers.Get()
+	if peers == nil {
+		return errors.New("waiting for the apiserver to list the replicas")
+	}
+	for _, p := range peers {
+		if !p.heard.Load() && time.Since(p.born) < patience {
+			return fmt.Errorf("waiting for the replica on %s to list its agents", p.endpoint.node)
+		}
+	}
+	return nil
+}
+
+// Reconsider tells the links that the trust bundle changed.
+func (m *Mesh) Reconsider() {
+	for _, p := range m.peers.Get() {
+		p.tether.Reconsider()
+	}
+}
+
+// Locate returns the replica that a node's agent linked to last, if any.
+func (m *Mesh) Locate(node string) (best Location, found bool) {
+	for _, p := range m.peers.Get() {
+		if location, ok := p.locate(node); ok && location.Since.After(best.Since) {
+			best, found = location, true
+		}
+	}
+	return best, found
+}
+
+// Serving returns the nodes of the other replicas that are linked and not stopping.
+func (m *Mesh) Serving() []string {
+	var nodes []string
+	for _, p := range m.peers.Get() {
+		if session, greeting := p.linked(); session != nil && !greeting.Draining {
+			nodes = append(nodes, p.endpoint.node)
+		}
+	}
+	return nodes
+}
+
+// IsReplica reports whether an address is that of a replica that proved itself.
+func (m *Mesh) IsReplica(address netip.Addr) bool {
+	return slices.ContainsFunc(m.peers.Get(), func(p *peer) bool {
+		return p.greeting.Get().Replica != "" && slices.Contains(p.hosts.Get(), address)
+	})
+}
+
+// Relay connects to the replica with the given ID, and returns a function that
+// carries a connection's raw bytes there until either ends. It returns nil if
+// that replica is out of reach.
+func (m *Mesh) Relay(ctx context.Context, owner string) func(net.Conn) {
+	for _, p := range m.peers.Get() {
+		session, greeting := p.linked()
+		if session == nil || greeting.Replica != owner || session.State() != link.Connected {
+			continue
+		}
+		dialer := net.Dialer{Timeout: relayDialTimeout, KeepAlive: -1}
+		far, err := dialer.DialContext(ctx, "tcp", p.endpoint.address.String())
+		if err != nil {
+			return nil
+		}
+		return func(near net.Conn) { relay(near, far, session) }
+	}
+	return nil
+}
+
+// relay ends with the link to the owner: this host acknowledges the agent's
+// heartbeats, so the agent could not tell that the owner was gone.
+func relay(near, far net.Conn, toOwner *link.Session) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		_, _, _ = link.Join(near, far)
+	}()
+	select {
+	case <-done:
+	case <-toOwner.Done():
+		inbound.Reset(near)
+		inbound.Reset(far)
+		<-done
+	}
+}

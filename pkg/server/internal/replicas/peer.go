@@ -1,0 +1,146 @@
+package replicas
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+	"culvert.dev/culvert/pkg/link"
+)
+
+// linkConfig suits a data centre: a dead replica is noticed in seconds, and one
+// link carries the streams of many agents.
+func linkConfig(budget *link.Budget) link.Config {
+	return link.Config{Budget: budget, MaxStreams: 1 << 16, Heartbeat: time.Second, ResumeWindow: 5 * time.Second, Indirect: true}
+}
+
+// peer is the link that this replica dials to one endpoint.
+type peer struct {
+	endpoint endpoint
+	self     string
+	tether   *tether.Tether
+	stop     context.CancelFunc
+	born     time.Time
+	// heard is set after the first list of agents, or the first failure to link.
+	heard    atomic.Bool
+	greeting latest.Value[tether.Greeting]
+	hosts    latest.Value[[]netip.Addr]
+
+	mu     sync.RWMutex
+	agents map[string]time.Time // when each linked there, by this host's clock
+}
+
+func newPeer(e endpoint, options Options, stop context.CancelFunc) *peer {
+	p := &peer{endpoint: e, self: options.Self, stop: stop, born: time.Now()}
+	p.tether = tether.New(tether.Options{
+		Identity: options.Identity,
+		Addresses: func() ([]uplink.Address, error) {
+			address, err := tether.ParseAddress(e.address.String())
+			return []uplink.Address{address}, err
+		},
+		Dialer:   &uplink.Dialer{},
+		Link:     linkConfig(options.Budget),
+		MaxRetry: 500 * time.Millisecond,
+		Stay:     true,
+		Greeted:  p.greeting.Set,
+		Failed: func() {
+			if options.Identity.Current() != nil {
+				p.heard.Store(true)
+			}
+		},
+	})
+	return p
+}
+
+// linked returns the session if it is up and leads to another process.
+func (p *peer) linked() (*link.Session, tether.Greeting) {
+	session, err := p.tether.Linked()
+	greeting := p.greeting.Get()
+	if err != nil || greeting.Replica == "" || greeting.Replica == p.self {
+		return nil, greeting
+	}
+	return session, greeting
+}
+
+func (p *peer) locate(node string) (Location, bool) {
+	p.mu.RLock()
+	since, ok := p.agents[node]
+	p.mu.RUnlock()
+	if !ok {
+		return Location{}, false
+	}
+	session, _ := p.linked()
+	return Location{Replica: p.endpoint.node, Session: session, Since: since}, session != nil
+}
+
+func (p *peer) run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	tasks.Go(func() { p.tether.Run(ctx) })
+
+	// Each session starts with a greeting, and gets a subscription of its own.
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		_, greeted := p.greeting.Watch()
+		if session, _ := p.linked(); session != nil {
+			err := p.subscribe(session)
+			klog.FromContext(ctx).V(2).Info("Stopped hearing of a replica's agents", "cause", err)
+			return
+		}
+		select {
+		case <-greeted:
+		case <-ctx.Done():
+		}
+	}, 20*time.Millisecond)
+}
+
+// subscribe follows the peer's announcements until the session ends.
+func (p *peer) subscribe(session *link.Session) error {
+	stream, err := session.Open(link.Target{Meta: link.Meta{watchKey: watchAgents}})
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	p.mu.Lock()
+	p.agents = map[string]time.Time{}
+	p.mu.Unlock()
+	defer func() {
+		p.mu.Lock()
+		p.agents = nil
+		p.mu.Unlock()
+	}()
+
+	lines := bufio.NewScanner(stream)
+	for lines.Scan() {
+		var news announcement
+		if err := json.Unmarshal(lines.Bytes(), &news); err != nil {
+			return fmt.Errorf("reading an announcement: %w", err)
+		}
+		p.learn(news)
+	}
+	return errors.Join(errors.New("the announcements ended"), lines.Err())
+}
+
+func (p *peer) learn(news announcement) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case news.Complete:
+		p.heard.Store(true)
+	case news.Linked:
+		p.agents[news.Node] = time.Now().Add(-time.Duration(news.AgeMillis) * time.Millisecond)
+	default:
+		delete(p.agents, news.Node)
+	}
+}

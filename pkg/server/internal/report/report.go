@@ -1,0 +1,147 @@
+// Package report tells people what happened to connections and links: in
+// metrics, in the log, in Node Events and in the audit log.
+//
+// Nothing here blocks a connection, and no metric has a series for each node.
+package report
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/record"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/internal/throttle"
+)
+
+// The outcomes of a connection that was not refused.
+const (
+	Tunnelled = "Tunnelled" // over this replica's own link
+	Forwarded = "Forwarded" // through another replica
+	Direct    = "Direct"
+	Abandoned = "Abandoned" // the caller left before the target answered
+)
+
+// Reporter is safe for concurrent use.
+type Reporter struct {
+	logger klog.Logger
+	events record.EventRecorder
+	audit  *Audit
+
+	// Separate throttles, so that one kind of flood cannot hide another.
+	refusalLines, strangerLines, linkLines, nodeEvents *throttle.Repeats
+
+	connections *prometheus.CounterVec
+	bytes       *prometheus.CounterVec
+	linkEvents  *prometheus.CounterVec
+	denied      *prometheus.CounterVec
+	queries     *prometheus.CounterVec
+}
+
+// New returns a reporter. audit may be nil.
+func New(ctx context.Context, registerer prometheus.Registerer, events record.EventRecorder, audit *Audit) *Reporter {
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		vector := prometheus.NewCounterVec(prometheus.CounterOpts{Name: "culvert_server_" + name, Help: help}, labels)
+		registerer.MustRegister(vector)
+		return vector
+	}
+	return &Reporter{
+		logger:        klog.FromContext(ctx),
+		events:        events,
+		audit:         audit,
+		refusalLines:  throttle.New(10*time.Second, 20),
+		strangerLines: throttle.New(time.Minute, 20),
+		linkLines:     throttle.New(10*time.Second, 100),
+		nodeEvents:    throttle.New(time.Minute, 30),
+		connections:   counter("connections_total", "Callers' connections, by door and by route taken or reason for refusal.", "door", "outcome"),
+		bytes:         counter("bytes_total", "Bytes carried by connections that have ended.", "direction"),
+		linkEvents:    counter("link_events_total", "What happened to links and to attempts at one.", "event"),
+		denied:        counter("denied_sources_total", "Connections and queries from sources that are not allowed.", "port"),
+		queries:       counter("dns_queries_total", "DNS queries, by outcome.", "outcome"),
+	}
+}
+
+// Carried counts a connection that reached its target, or was abandoned.
+func (r *Reporter) Carried(request door.Request, outcome string) {
+	r.connections.WithLabelValues(string(request.Door), outcome).Inc()
+}
+
+// Refused reports a refusal, on the nodes concerned too.
+func (r *Reporter) Refused(request door.Request, why *refusal.Error, nodes ...*route.Node) {
+	r.connections.WithLabelValues(string(request.Door), string(why.Reason)).Inc()
+	if r.refusalLines.Allow(string(why.Reason) + " " + why.Node) {
+		r.logger.Info("Refused a connection", "door", request.Door, "source", request.Source.String(), "reason", why.Reason, "cause", why.Message)
+	}
+	for _, node := range nodes {
+		r.Warn(node, string(why.Reason), why.Message)
+	}
+}
+
+// Rejected reports a caller that never named a target.
+func (r *Reporter) Rejected(kind door.Kind, source netip.AddrPort, why *refusal.Error) {
+	r.Refused(door.Request{Door: kind, Source: source}, why)
+}
+
+// Warn records an Event on a node, unless too many were recorded lately.
+func (r *Reporter) Warn(node *route.Node, reason, message string) (recorded bool) {
+	if !r.nodeEvents.Allow(reason + " " + node.Name) {
+		return false
+	}
+	// As the kubelet does, so that "kubectl describe node" finds it.
+	subject := &corev1.ObjectReference{Kind: "Node", Name: node.Name, UID: types.UID(node.Name)}
+	r.events.Event(subject, corev1.EventTypeWarning, "Culvert"+reason, message)
+	return true
+}
+
+// Ended accounts for a connection that is over.
+func (r *Reporter) Ended(record Record) {
+	r.bytes.WithLabelValues("to_node").Add(float64(record.BytesToNode))
+	r.bytes.WithLabelValues("from_node").Add(float64(record.BytesFromNode))
+	if r.audit != nil {
+		r.audit.add(record)
+	}
+}
+
+// Link reports a change of a node's link. cause may be nil.
+func (r *Reporter) Link(event, node string, cause error) {
+	r.linkEvents.WithLabelValues(event).Inc()
+	switch {
+	case !r.linkLines.Allow(event + " " + node):
+	case cause == nil:
+		r.logger.Info("Link changed", "node", node, "event", event)
+	default:
+		r.logger.Info("Link changed", "node", node, "event", event, "cause", cause)
+	}
+}
+
+// Stranger reports a connection to the link port that proved no identity.
+func (r *Reporter) Stranger(event string, source netip.Addr, cause error) {
+	r.linkEvents.WithLabelValues(event).Inc()
+	if r.strangerLines.Allow(event + " " + source.String()) {
+		r.logger.Info("Turned away a connection to the link port", "source", source.String(), "event", event, "cause", cause)
+	}
+}
+
+// Guard wraps a port's fence so that what it turns away is reported.
+func (r *Reporter) Guard(port string, allow func(netip.Addr) bool) func(netip.Addr) bool {
+	return func(source netip.Addr) bool {
+		if allow(source) {
+			return true
+		}
+		r.denied.WithLabelValues(port).Inc()
+		if r.strangerLines.Allow(port + " " + source.String()) {
+			r.logger.Info("Denied a source; if it should be served, add it to the chart's allowedSources", "port", port, "source", source.String())
+		}
+		return false
+	}
+}
+
+// Query counts a DNS query.
+func (r *Reporter) Query(outcome string) { r.queries.WithLabelValues(outcome).Inc() }

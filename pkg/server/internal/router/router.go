@@ -1,0 +1,161 @@
+// Package router opens the path that a door asks for: over a link, at this
+// replica or another, or directly. It keeps track of each open path, so that
+// none outlives the route that it was opened by.
+package router
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/link"
+	"culvert.dev/culvert/pkg/server/internal/agents"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/server/internal/replicas"
+	"culvert.dev/culvert/pkg/server/internal/report"
+)
+
+// clearlyNewer is how much later an agent must have linked elsewhere for this
+// replica to pass over its own link. It covers an announcement's delay.
+const clearlyNewer = 250 * time.Millisecond
+
+// Options configure a Router.
+type Options struct {
+	// View returns nil until the cluster has been read.
+	View     func() *cluster.View
+	Local    func(node string) *agents.Agent
+	Remote   func(node string) (replicas.Location, bool)
+	Reporter *report.Reporter
+}
+
+// Router implements door.Router.
+type Router struct {
+	options Options
+
+	mu   sync.Mutex
+	open map[*path]struct{}
+}
+
+// New returns a router.
+func New(options Options) *Router {
+	return &Router{options: options, open: map[*path]struct{}{}}
+}
+
+// Open implements door.Router.
+func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, error) {
+	p := &path{router: r, request: request, began: time.Now()}
+	view := r.options.View()
+	decision, err := decide(view, request)
+	if err == nil {
+		p.node = decision.Node
+		p.leg, p.outcome, err = r.start(ctx, decision, request.Port)
+	}
+	if err != nil {
+		why := refusal.From(err)
+		p.refused(why)
+		p.end()
+		return nil, why
+	}
+
+	r.mu.Lock()
+	r.open[p] = struct{}{}
+	r.mu.Unlock()
+	if newer := r.options.View(); newer != view {
+		p.recheck(newer)
+	}
+	return p, nil
+}
+
+func decide(view *cluster.View, request door.Request) (route.Decision, error) {
+	if view == nil {
+		return route.Decision{}, refusal.New(refusal.NotReady, "", "the server has not yet read the nodes from the apiserver; try again")
+	}
+	decision, err := view.Table.Decide(request.Host)
+	switch {
+	case err != nil:
+		return decision, err
+	case !view.Ports.Listed(request.Port):
+		return decision, refusal.New(refusal.PortNotListed, decision.Node.Name,
+			"port %d is not listed for nodes; add it to the chart's ports values", request.Port)
+	case request.Door == door.ByAddress && !decision.Node.Edge:
+		// The rule that caught this connection would catch a direct dial too.
+		return decision, refusal.New(refusal.NotReady, decision.Node.Name,
+			"%s has just become cloud node %s's address, and the rules are catching up; try again", request.Host, decision.Node.Name)
+	}
+	return decision, nil
+}
+
+func (r *Router) start(ctx context.Context, decision route.Decision, port uint16) (leg, string, error) {
+	node := decision.Node.Name
+	if !decision.Node.Edge {
+		return dialDirect(ctx, node, decision.Direct, port), report.Direct, nil
+	}
+	session, replica := r.Locate(node)
+	if session == nil {
+		return nil, "", refusal.New(refusal.NoAgent, node,
+			"node %s has no agent linked; check its culvert-agent pod, and that it can reach the server", node)
+	}
+	stream, err := session.Open(link.Target{Node: node, Port: port})
+	if err != nil {
+		return nil, "", linkRefusal(node, err)
+	}
+	if replica != "" {
+		return streamLeg{stream}, report.Forwarded, nil
+	}
+	return streamLeg{stream}, report.Tunnelled, nil
+}
+
+// Locate returns the session that leads to a node, or nil. If that is the link
+// to another replica, it also names that replica's node.
+func (r *Router) Locate(node string) (session *link.Session, replica string) {
+	own := r.options.Local(node)
+	remote, elsewhere := r.options.Remote(node)
+	switch {
+	case own != nil && (!elsewhere || remote.Since.Sub(own.Since) < clearlyNewer):
+		return own.Session, ""
+	case elsewhere:
+		return remote.Session, remote.Replica
+	}
+	return nil, ""
+}
+
+// Recheck aborts the paths whose target now means something else. Callers pool
+// connections by host and port, and would go on reaching the old node.
+func (r *Router) Recheck(view *cluster.View) {
+	r.mu.Lock()
+	paths := slices.Collect(maps.Keys(r.open))
+	r.mu.Unlock()
+	for _, p := range paths {
+		p.recheck(view)
+	}
+}
+
+// Count returns the number of open paths.
+func (r *Router) Count() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.open)
+}
+
+// concerned returns the nodes whose Events should tell of a refusal.
+func (r *Router) concerned(request door.Request, why *refusal.Error) []*route.Node {
+	view := r.options.View()
+	if view == nil {
+		return nil
+	}
+	if node := view.Table.Node(why.Node); node != nil {
+		return []*route.Node{node}
+	}
+	if address, err := netip.ParseAddr(request.Host); err == nil {
+		const most = 4
+		claimants := view.Table.Claimants(address)
+		return claimants[:min(len(claimants), most)]
+	}
+	return nil
+}

@@ -1,0 +1,126 @@
+package server
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/util/wait"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/dnat"
+	"culvert.dev/culvert/pkg/internal/version"
+	"culvert.dev/culvert/pkg/server/internal/successor"
+)
+
+const cleanupTimeout = 8 * time.Second
+
+// run serves until stop ends or a listener fails, and then winds down in order:
+// leadership, agents, rules, connections.
+func (o *options) run(stop context.Context) error {
+	p, err := o.validate()
+	if err != nil {
+		return err
+	}
+	opened, err := o.open(stop)
+	defer opened.close()
+	if err != nil {
+		return err
+	}
+	s, err := newServer(stop, o, p, opened)
+	if err != nil {
+		return err
+	}
+	klog.FromContext(stop).Info("Starting", "version", version.String(), "node", o.nodeName, "replica", s.id)
+	lasting := context.WithoutCancel(stop)
+
+	s.events.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: s.client.CoreV1().Events("")})
+	defer s.events.Shutdown()
+	if s.audit != nil {
+		defer start(lasting, s.audit.Run)()
+	}
+
+	serving, stopServing := context.WithCancel(lasting)
+	defer stopServing()
+	tasks, serving := errgroup.WithContext(serving)
+	s.follow(serving, tasks)
+	s.serve(serving, tasks)
+	tasks.Go(func() error { return s.campaign(serving, stop) })
+	stopIntercepting := func() {}
+	if s.interceptor != nil {
+		stopIntercepting = start(lasting, s.interceptor.Run)
+	}
+
+	select {
+	case <-stop.Done():
+		s.drain(serving)
+	case <-serving.Done():
+	}
+	if stopIntercepting(); s.interceptor != nil {
+		s.settleRules(lasting)
+	}
+	s.agents.Close()
+	s.guests.Close()
+	stopServing()
+	return tasks.Wait()
+}
+
+// start runs a task, and returns a function that ends it and waits for it.
+func start(ctx context.Context, task func(context.Context)) (end func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() { task(ctx) })
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
+// campaign gives up leadership as soon as the replica starts to stop, so that
+// another is ready to sign its successor's certificate.
+func (s *server) campaign(serving, stop context.Context) error {
+	ctx, cancel := context.WithCancel(serving)
+	defer cancel()
+	defer context.AfterFunc(stop, cancel)()
+	return s.election.Run(ctx)
+}
+
+// drain sends the agents to other replicas, and goes on serving meanwhile.
+func (s *server) drain(ctx context.Context) {
+	logger := klog.FromContext(ctx)
+	s.draining.Store(true)
+	s.greetAll()
+	others := len(s.mesh.Serving())
+	logger.Info("Stopping", "links", len(s.agents.Nodes()), "streams", s.router.Count(), "otherReplicas", others, "grace", s.shutdownGrace)
+
+	// With other replicas about, callers elsewhere keep coming here until their
+	// kube-proxy has heard, and streams of theirs may pass through.
+	stays := time.Now().Add(min(time.Duration(others), 1) * s.shutdownGrace / 2)
+	busy := func(node string) bool {
+		agent := s.agents.Get(node)
+		_, moved := s.mesh.Locate(node)
+		return agent != nil && (agent.Session.Streams() > 0 || (others > 0 && !moved))
+	}
+	_ = wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, s.shutdownGrace, true, func(context.Context) (bool, error) {
+		return time.Now().After(stays) && s.router.Count() == 0 && !slices.ContainsFunc(s.agents.Nodes(), busy), nil
+	})
+}
+
+func (s *server) settleRules(ctx context.Context) {
+	logger := klog.FromContext(ctx)
+	doubt := successor.Due(ctx, s.client, s.namespace, s.daemonSet, s.nodeName)
+	if doubt == nil {
+		logger.Info("Leaving the interception rules to this host's next server")
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, cleanupTimeout)
+	defer cancel()
+	if err := dnat.Cleanup(ctx); err != nil {
+		logger.Error(err, "Rules remain; run culvert-server cleanup on this host")
+		return
+	}
+	logger.Info("Removed the interception rules, as no successor is certain", "cause", doubt)
+}

@@ -1,0 +1,107 @@
+package server
+
+import (
+	"context"
+	"net"
+	"net/netip"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+
+	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/nodedns"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/server/internal/linkport"
+	"culvert.dev/culvert/pkg/server/internal/namedoors"
+)
+
+// serve starts a task for each listener.
+func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
+	tasks.Go(func() error { return s.serveLinks(ctx) })
+	tasks.Go(func() error { return s.serveStatus(ctx) })
+	if s.serveDNS {
+		tasks.Go(func() error { return s.newDNS().Serve(ctx, s.sockets.dns, s.sockets.tcp[&s.dns]) })
+	}
+
+	doors := &door.Doors{
+		Router:           s.router,
+		Gate:             inbound.NewGate(s.maxPending, s.maxPendingPerSource),
+		HandshakeTimeout: s.handshakeTimeout,
+		MaxHeaderBytes:   s.maxHeaderBytes,
+		Rejected:         s.reporter.Rejected,
+	}
+	tasks.Go(func() error { return doors.ServeName(ctx, s.fenced(&s.name), s.kubeletPort) })
+	tasks.Go(func() error { return doors.ServePlain(ctx, s.fenced(&s.http)) })
+	if s.intercept {
+		tasks.Go(func() error { return doors.ServeAddress(ctx, s.fenced(&s.address)) })
+	}
+	if s.sockets.connect != nil {
+		tasks.Go(func() error { return doors.ServeConnect(ctx, s.sockets.connect) })
+	}
+	further := &namedoors.Listeners{Layout: s.layout(), Views: &s.cluster.Views, Doors: doors, Listen: s.listenByName}
+	tasks.Go(func() error {
+		further.Run(ctx)
+		return nil
+	})
+}
+
+func (s *server) listenByName(ctx context.Context, number uint16) (net.Listener, error) {
+	listener, err := s.listen(ctx, &port{number: number})
+	if err != nil {
+		return nil, err
+	}
+	return inbound.Fenced(listener, s.fence(&s.name)), nil
+}
+
+// fence returns the test of sources for a port.
+func (s *server) fence(p *port) func(netip.Addr) bool {
+	ranges := p.allowed.Values
+	if len(ranges) == 0 {
+		ranges = s.allowed.Values
+	}
+	return s.reporter.Guard(p.name, s.hosts.Fence(ranges))
+}
+
+func (s *server) fenced(p *port) net.Listener { return inbound.Fenced(s.sockets.tcp[p], s.fence(p)) }
+
+func (s *server) serveLinks(ctx context.Context) error {
+	links := &linkport.Port{
+		TLS:              pki.ServerTLS(s.holder),
+		Agents:           s.agents,
+		Replicas:         s.guests,
+		Relay:            s.mesh.Relay,
+		Greeting:         s.greeting,
+		Unable:           s.cluster.Ready,
+		Gate:             inbound.NewGate(s.maxPending, s.maxPendingPerSource),
+		Handshakes:       rate.NewLimiter(rate.Limit(s.maxHandshakeRate), max(s.maxHandshakeRate/10, 1)),
+		HandshakeTimeout: s.handshakeTimeout,
+		MaxHeaderBytes:   s.maxHeaderBytes,
+		Reporter:         s.reporter,
+	}
+	return links.Serve(ctx, s.sockets.tcp[&s.link])
+}
+
+func (s *server) newDNS() *nodedns.Server {
+	options := nodedns.Options{
+		Zone: func() nodedns.Zone {
+			if view := s.cluster.Views.Get(); view != nil {
+				return view
+			}
+			return nil
+		},
+		Upstreams: func() []netip.AddrPort {
+			if view := s.cluster.Views.Get(); view != nil && len(s.dnsUpstreams.Values) == 0 {
+				return view.ClusterDNS()
+			}
+			return s.dnsUpstreams.Values
+		},
+		ClusterDomain: s.clusterDomain,
+		Allow:         s.fence(&s.dns),
+		Observe:       s.reporter.Query,
+	}
+	if len(s.dnsUpstreams.Values) == 0 {
+		options.HostResolvers = nodedns.HostResolvers("/etc/resolv.conf")
+	}
+	return nodedns.New(options)
+}

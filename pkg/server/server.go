@@ -1,0 +1,208 @@
+package server
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/prometheus/client_golang/prometheus"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/tools/record"
+
+	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/dnat"
+	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/authority"
+	"culvert.dev/culvert/pkg/link"
+	"culvert.dev/culvert/pkg/server/internal/agents"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/server/internal/leader"
+	"culvert.dev/culvert/pkg/server/internal/replicas"
+	"culvert.dev/culvert/pkg/server/internal/report"
+	"culvert.dev/culvert/pkg/server/internal/router"
+	"culvert.dev/culvert/pkg/server/internal/sources"
+)
+
+// server is one replica, wired up. Its fields do not change once it is built.
+type server struct {
+	*options
+	sockets *sockets
+	// id names this process, which is what owns a session.
+	id string
+
+	client   kubernetes.Interface
+	registry *prometheus.Registry
+	events   record.EventBroadcaster
+	audit    *report.Audit // nil without --audit-log
+	reporter *report.Reporter
+
+	cluster     *cluster.Watcher
+	interceptor *dnat.Interceptor // nil without --intercept
+	hosts       *sources.Hosts
+
+	holder    *pki.Holder
+	info      latest.Value[*pki.Info]
+	authority *authority.Authority
+	election  *leader.Election
+
+	agents *agents.Registry
+	guests *replicas.Host
+	mesh   *replicas.Mesh
+	router *router.Router
+
+	draining atomic.Bool
+}
+
+// newServer builds the parts and starts none.
+func newServer(ctx context.Context, o *options, p parsed, opened *sockets) (*server, error) {
+	s := &server{options: o, sockets: opened, id: strings.ToLower(rand.Text()[:12]), registry: daemon.NewRegistry()}
+	var err error
+	if s.client, err = o.newClient(20); err != nil {
+		return nil, err
+	}
+	if s.holder, err = pki.NewHolder(ctx, pki.HolderOptions{Client: s.client, Role: pki.Server, Name: o.nodeName, Dir: o.stateDir}); err != nil {
+		return nil, inFlag("state-dir", err)
+	}
+	s.cluster = cluster.NewWatcher(cluster.Options{
+		Client:       s.client,
+		Namespace:    o.namespace,
+		EdgeSelector: p.edge,
+		PortsDir:     o.portsDir,
+		KubeletPort:  o.kubeletPort,
+		DNSAnswer:    o.dnsAnswer.Values,
+	})
+	if o.intercept {
+		s.interceptor = dnat.New(dnat.Options{Backend: p.backend, DoorPort: o.address.number, Resync: o.resyncPeriod})
+	}
+	s.buildReporter(ctx)
+	s.buildLinks(ctx)
+	if err := s.buildLeader(); err != nil {
+		return nil, err
+	}
+	s.registerGauges()
+	return s, nil
+}
+
+// newClient returns a client with a rate limit of its own.
+func (o *options) newClient(perSecond int) (kubernetes.Interface, error) {
+	config, err := kube.Config(program, o.kubeconfig, "")
+	if err != nil {
+		return nil, err
+	}
+	config.QPS, config.Burst = float32(perSecond), 2*perSecond
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("making the API client: %w", err)
+	}
+	return client, nil
+}
+
+func (s *server) buildReporter(ctx context.Context) {
+	if s.sockets.audit != nil {
+		s.audit = report.NewAudit(s.sockets.audit, s.registry)
+	}
+	s.events = record.NewBroadcaster()
+	recorder := s.events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: program, Host: s.nodeName})
+	s.reporter = report.New(ctx, s.registry, recorder, s.audit)
+}
+
+func (s *server) buildLinks(ctx context.Context) {
+	budget := link.NewBudget(int(s.bufferBudget))
+	s.agents = agents.NewRegistry(agents.Options{
+		Link:    link.Config{Budget: budget, MaxStreams: s.maxStreamsPerLink},
+		NodeUID: s.cluster.NodeUID,
+		Revoked: s.revoked.Values,
+		Changed: func(event, node string, cause error) {
+			s.guests.Announce(node)
+			s.reporter.Link(event, node, cause)
+		},
+	})
+	s.guests = replicas.NewHost(s.agents, budget)
+	s.mesh = replicas.NewMesh(replicas.Options{
+		Endpoints: s.client.DiscoveryV1().EndpointSlices(s.namespace),
+		Self:      s.id,
+		IsSelf:    s.isSelf,
+		Identity:  s.holder,
+		Budget:    budget,
+	})
+	s.hosts = sources.NewHosts(ctx, s.hostAddresses.Values, s.mesh.IsReplica)
+	s.router = router.New(router.Options{View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Reporter: s.reporter})
+}
+
+func (s *server) isSelf(endpoint netip.AddrPort) bool {
+	address := endpoint.Addr()
+	own := s.hosts.Local(address) || slices.Contains(s.hostAddresses.Values, address)
+	if bound, err := netip.ParseAddr(s.bindAddress); err == nil && !bound.IsUnspecified() {
+		own = address == bound
+	}
+	return own && endpoint.Port() == s.link.number
+}
+
+func (s *server) buildLeader() error {
+	// Signing has its own limit, so that a fleet enrolling cannot delay the Lease.
+	signing, err := s.newClient(200)
+	if err != nil {
+		return err
+	}
+	s.authority, err = authority.New(authority.Options{
+		Client:         signing,
+		Namespace:      s.namespace,
+		SecretName:     s.caSecret,
+		AgentAccount:   s.agentAccount,
+		ServerAccount:  s.serverAccount,
+		Lifetime:       s.lifetime,
+		ManualApproval: s.approval == "manual",
+		OwnCA:          s.ownCA,
+		Revoked:        s.revoked.Values,
+		MaxCSRsPerNode: s.maxCSRsPerNode,
+		NodeUID:        s.cluster.NodeUID,
+		Registerer:     s.registry,
+	})
+	if err != nil {
+		return err
+	}
+	hostname, err := os.Hostname()
+	if err != nil {
+		return fmt.Errorf("reading the host's name: %w", err)
+	}
+
+	discovery := leader.Discovery{NodeName: s.nodeName, LinkPort: s.link.number, IsLocal: s.hosts.Local, OtherReplicas: s.mesh.Serving}
+	for _, address := range s.serverAddresses.Values {
+		discovery.Configured = append(discovery.Configured, address.String())
+	}
+	publisher := &leader.Publisher{Core: s.client.CoreV1(), Namespace: s.namespace, Views: &s.cluster.Views}
+	s.election = &leader.Election{
+		Leases:    s.client.CoordinationV1(),
+		Namespace: s.namespace,
+		Identity:  s.nodeName + "_" + hostname,
+		Duties: []func(context.Context){
+			s.sign,
+			publisher.Addresses(discovery.Find),
+			publisher.Hosts,
+			publisher.ServicePorts(s.layout()),
+			publisher.Clashes(s.reporter),
+		},
+	}
+	return nil
+}
+
+// sign runs the authority once the nodes are known, lest it deny them all.
+func (s *server) sign(ctx context.Context) {
+	if view, first := s.cluster.Views.Watch(); view == nil {
+		select {
+		case <-first:
+		case <-ctx.Done():
+			return
+		}
+	}
+	s.authority.Run(ctx)
+}

@@ -1,0 +1,137 @@
+package server
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/server/internal/sources"
+)
+
+// ready names everything that keeps this replica from serving.
+func (s *server) ready() error {
+	if s.draining.Load() {
+		return errors.New("stopping")
+	}
+	problems := []error{s.cluster.Ready()}
+	if s.interceptor != nil {
+		problems = append(problems, s.interceptor.Ready())
+	}
+	switch {
+	case s.holder.Trust() == nil:
+		problems = append(problems, pki.ErrNoTrust, s.authority.Problem())
+	case s.holder.Current() == nil:
+		problems = append(problems, s.holder.Waiting(), s.authority.Problem())
+	default:
+		problems = append(problems, s.mesh.Ready())
+	}
+	return errors.Join(problems...)
+}
+
+// logReadiness writes a line whenever the answer to /readyz changes.
+func (s *server) logReadiness(ctx context.Context) {
+	logger, last := klog.FromContext(ctx), "starting"
+	wait.UntilWithContext(ctx, func(context.Context) {
+		now := ""
+		if err := s.ready(); err != nil {
+			now = strings.ReplaceAll(err.Error(), "\n", "; ")
+		}
+		switch now {
+		case last:
+		case "":
+			logger.Info("Ready")
+		default:
+			logger.Info("Not ready", "cause", now)
+		}
+		last = now
+	}, time.Second)
+}
+
+func (s *server) serveStatus(ctx context.Context) error {
+	routes := daemon.StatusRoutes(s.registry, s.ready, s.profiling)
+	routes.HandleFunc("GET /links", func(w http.ResponseWriter, _ *http.Request) {
+		links := s.links()
+		slices.SortFunc(links, func(a, b linkStatus) int { return strings.Compare(a.Node, b.Node) })
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(links)
+	})
+
+	allowed := s.fence(&s.metrics)
+	if s.intercept {
+		return daemon.ServeStatus(ctx, inbound.Fenced(s.sockets.tcp[&s.metrics], allowed), routes)
+	}
+	// Off the host's network, the kubelet's probes come from an address of the
+	// network plugin's choosing, which a narrowed list must not lock out.
+	mayProbe := func(source netip.Addr) bool {
+		return sources.Private(source) || source.IsLinkLocalUnicast() || allowed(source)
+	}
+	return daemon.ServeStatus(ctx, inbound.Fenced(s.sockets.tcp[&s.metrics], mayProbe), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		source, _ := netip.ParseAddrPort(r.RemoteAddr)
+		if r.URL.Path != "/healthz" && r.URL.Path != "/readyz" && !allowed(source.Addr()) {
+			panic(http.ErrAbortHandler)
+		}
+		routes.ServeHTTP(w, r)
+	}))
+}
+
+// linkStatus is one entry of /links.
+type linkStatus struct {
+	Node   string `json:"node"`
+	Linked bool   `json:"linked"`
+	// Replica is the node of the replica that holds the link.
+	Replica string `json:"replica,omitempty"`
+}
+
+func (s *server) links() []linkStatus {
+	links := []linkStatus{}
+	view := s.cluster.Views.Get()
+	if view == nil {
+		return links
+	}
+	for node := range view.Table.Nodes() {
+		if !node.Edge {
+			continue
+		}
+		session, replica := s.router.Locate(node.Name)
+		if session != nil && replica == "" {
+			replica = s.nodeName
+		}
+		links = append(links, linkStatus{Node: node.Name, Linked: session != nil, Replica: replica})
+	}
+	return links
+}
+
+func (s *server) registerGauges() {
+	gauge := func(name, help string, labels prometheus.Labels, value func() int) {
+		s.registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "culvert_server_" + name, Help: help, ConstLabels: labels},
+			func() float64 { return float64(value()) }))
+	}
+	gauge("streams_open", "Callers' connections that this replica is carrying.", nil, s.router.Count)
+	gauge("replicas", "Other replicas that this one is linked to.", nil, func() int { return len(s.mesh.Serving()) })
+	gauge("links", "Agents linked to this replica.", nil, func() int {
+		return len(slices.DeleteFunc(s.agents.Nodes(), func(node string) bool { return s.agents.Get(node) == nil }))
+	})
+	for state, linked := range map[string]bool{"linked": true, "unlinked": false} {
+		gauge("edge_nodes", "Edge nodes, by whether any replica holds their link.", prometheus.Labels{"state": state}, func() int {
+			return len(slices.DeleteFunc(s.links(), func(l linkStatus) bool { return l.Linked != linked }))
+		})
+	}
+	gauge("leader", "Whether this replica is the leader.", nil, func() int {
+		if s.election.Leading() {
+			return 1
+		}
+		return 0
+	})
+}
