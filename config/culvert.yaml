@@ -483,6 +483,7 @@ spec:
             - "--kubelet-port=10250"
             - "--link-port=10262"
             - "--max-csrs-per-node=10"
+            - "--max-handshake-rate=500"
             - "--max-header-bytes=65536"
             - "--max-pending=4096"
             - "--max-pending-per-source=1024"
@@ -492,6 +493,7 @@ spec:
             - "--namespace=culvert-system"
             - "--own-ca=false"
             - "--ports-dir=/etc/culvert/ports"
+            - "--tls-ports-from=10300"
           env:
             - name: NODE_NAME
               valueFrom:

@@ -17,8 +17,8 @@ image:
 
 server:
   # Where agents dial: host, host:port, [IPv6]:port or wss://host/path.
-  # Empty: the address of Service culvert-link if it is a NodePort or a
-  # LoadBalancer, else those of the control-plane nodes.
+  # Empty: the address of Service culvert-link if it is a LoadBalancer, else
+  # those of the servers' hosts.
   address: []
   # DaemonSet: beside each apiserver, on the host's network.
   # Deployment: unprivileged, on cloud nodes, with no interception.
@@ -47,6 +47,7 @@ server:
     metrics: 10265 # /metrics, /healthz, /readyz, /links
     dns: 10253
     address: 10290 # intercepted connections
+    tlsFrom: 10300 # the first of 100, for ports.https by name
   # One JSON line for each stream, on standard output.
   auditLog: false
   priorityClassName: system-cluster-critical
@@ -131,10 +132,10 @@ ports:
   # instead, such as yurt-tunnel-server-cfg.
   existingConfigMap: ""
 
-# Who may call the server, as CIDRs. The servers' own hosts always may. The link
-# port is open to all, since it demands a client certificate.
+# Who may call the server, as CIDRs or addresses. The servers' own hosts always
+# may. The link port is open to all, since it demands a client certificate.
 allowedSources:
-  # Empty: loopback and private ranges.
+  # Empty: the private ranges, and 100.64.0.0/10.
   default: []
   # Each replaces the default for the port of that name in server.listen.
   address: []
@@ -146,12 +147,13 @@ allowedSources:
 limits:
   # Time for a new connection to say what it wants.
   handshakeTimeout: 10s
+  handshakesPerSecond: 500
   # Connections that have not said so yet. A whole site may share one source address.
   pending: 4096
   pendingPerSource: 1024
   streamsPerLink: 1024
   headerBytes: 65536
-  csrsPerNode: 10
+  csrsPerNodePerMinute: 10
 
 # On Kubernetes 1.30 and later, refuses mirror pods that would join Culvert's Services.
 admissionPolicy:

@@ -44,7 +44,7 @@ image: {registry: registry.example.com:5000/edge/, tag: v2, pullPolicy: Always, 
 server:
   address: [tunnel.example.com:443, "[2001:db8::1]:10262", "wss://example.com/link"]
   service: {type: LoadBalancer, port: 443, nodePort: 31008, annotations: {example.com/lb: internal}}
-  listen: {link: 20001, name: 20002, http: 20003, metrics: 20004, dns: 20005, address: 20006}
+  listen: {link: 20001, name: 20002, http: 20003, metrics: 20004, dns: 20005, address: 20006, tlsFrom: 21000}
   auditLog: true
   extraArgs: [--profiling=true]
 agent:
@@ -67,7 +67,7 @@ allowedSources:
   http: [10.3.0.0/16]
   dns: [10.4.0.0/16]
   metrics: [10.5.0.0/16]
-limits: {handshakeTimeout: 5s, pending: 2000000, pendingPerSource: 100, streamsPerLink: 200, headerBytes: 1048576, csrsPerNode: 3}
+limits: {handshakeTimeout: 5s, pending: 2000000, pendingPerSource: 100, streamsPerLink: 200, headerBytes: 1048576, handshakesPerSecond: 50, csrsPerNodePerMinute: 3}
 `
 
 // helm runs helm with no cluster in reach, and the given values on its input.

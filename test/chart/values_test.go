@@ -49,6 +49,7 @@ func TestBadValuesAreRefusedWithNameAndCause(t *testing.T) {
 		{"server.listen.link", `70000`, "535"},
 		{"server.listen.name", `10262`, "already server.listen.link"},
 		{"server.listen.name", `10250`, "the kubelet's"},
+		{"server.listen.name", `10399`, "server.listen.tlsFrom sets aside"},
 		{"agent.apiServer", `"http://example.com"`, "https://host:port"},
 		{"agent.extraEnv", `[{value: x}]`, "name"},
 		{"agent.stateHostPath", `/var/lib`, "owner"},
@@ -69,7 +70,7 @@ func TestBadValuesAreRefusedWithNameAndCause(t *testing.T) {
 		{"ports.http", `[9100, 65536]`, `"65536" is not a port`},
 		{"ports.https", `[0]`, `"0" is not a port`},
 		{"ports.localhost", `9100-9200`, "not a port"},
-		{"allowedSources.default", `[10.0.0.1]`, "not a CIDR"},
+		{"allowedSources.default", `[private]`, "not a CIDR"},
 		{"allowedSources.dns", `[10.0.0.0/33]`, "not a CIDR"},
 		{"limits.handshakeTimeout", `0s`, "not from 1s to 1h"},
 		{"limits.pending", `0`, "1"},
@@ -101,7 +102,7 @@ func TestValuesReachTheFlags(t *testing.T) {
 			`--allowed-sources-address=10.1.0.0/16|--allowed-sources-name=10.2.0.0/16|--allowed-sources-http=10.3.0.0/16|`+
 			`--allowed-sources-dns=10.4.0.0/16|--allowed-sources-metrics=10.5.0.0/16|`+
 			`--handshake-timeout=5s|--max-pending=2000000|--max-pending-per-source=100|--max-streams-per-link=200|`+
-			`--max-header-bytes=1048576|--max-csrs-per-node=3`, "|")))
+			`--max-header-bytes=1048576|--max-csrs-per-node=3|--max-handshake-rate=50|--tls-ports-from=21000`, "|")))
 	want(t, "agent", flags(r.container(t, "culvert-agent").Args), flags(strings.Fields(`
 		--node-name=$(NODE_NAME) --node-addresses=$(NODE_ADDRESSES) --namespace=culvert-system
 		--api-server=https://api.example.com:6443 --health-address=127.0.0.1:20007 --kubelet-port=11250

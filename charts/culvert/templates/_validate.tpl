@@ -59,7 +59,7 @@
   {{- end }}
   {{- include "culvert.check" (list "ports.existingConfigMap" .ports.existingConfigMap $object "a ConfigMap's name") }}
   {{- range $name, $sources := .allowedSources }}
-    {{- include "culvert.checkEach" (list (print "allowedSources." $name) $sources $cidr "a CIDR, such as 10.0.0.0/8") }}
+    {{- include "culvert.checkEach" (list (print "allowedSources." $name) $sources (printf `%s|%s` $cidr $ip) "a CIDR, such as 10.0.0.0/8, or an address") }}
   {{- end }}
   {{- include "culvert.checkDuration" (list "limits.handshakeTimeout" .limits.handshakeTimeout 1 1) }}
 {{- end }}
@@ -69,7 +69,10 @@
 {{- define "culvert.validateCombinations" -}}
 {{- $server := .Values.server }}
 {{- $taken := dict }}
-{{- range $name, $port := $server.listen }}
+{{- range $name, $port := omit $server.listen "tlsFrom" }}
+  {{- if and (ge (int $port) (int $server.listen.tlsFrom)) (lt (int $port) (add $server.listen.tlsFrom 100)) }}
+    {{- fail (printf "server.listen.%s: port %v is among the 100 that server.listen.tlsFrom sets aside" $name $port) }}
+  {{- end }}
   {{- with get $taken (toString $port) }}
     {{- fail (printf "server.listen.%s: port %v is already server.listen.%s" $name $port .) }}
   {{- end }}

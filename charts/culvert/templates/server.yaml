@@ -12,6 +12,7 @@
 {{- $flags := dict
   "namespace" .Release.Namespace
   "server-address" $server.address
+  "tls-ports-from" $server.listen.tlsFrom
   "kubelet-port" .Values.ports.kubelet
   "ports-dir" "/etc/culvert/ports"
   "intercept" $intercepts
@@ -27,14 +28,15 @@
   "revoked-nodes" .Values.certificates.revokedNodes
   "allowed-sources" .Values.allowedSources.default
   "handshake-timeout" .Values.limits.handshakeTimeout
+  "max-handshake-rate" (int .Values.limits.handshakesPerSecond)
   "max-pending" (int .Values.limits.pending)
   "max-pending-per-source" (int .Values.limits.pendingPerSource)
   "max-streams-per-link" (int .Values.limits.streamsPerLink)
   "max-header-bytes" (int .Values.limits.headerBytes)
-  "max-csrs-per-node" (int .Values.limits.csrsPerNode)
+  "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)
   "audit-log" ($server.auditLog | ternary "-" "")
 }}
-{{- range $name, $port := $server.listen }}
+{{- range $name, $port := omit $server.listen "tlsFrom" }}
   {{- $_ := set $flags (print $name "-port") $port }}
 {{- end }}
 {{- range $name, $sources := omit .Values.allowedSources "default" }}
