@@ -38,10 +38,6 @@ var ErrNoTrust = errors.New("no trust bundle yet: the Culvert server publishes i
 
 // Verify checks that chain, leaf first, is valid now for a holder of that role.
 func (t *Trust) Verify(chain []*x509.Certificate, role Role) error {
-	return t.verifyAt(time.Now(), chain, role)
-}
-
-func (t *Trust) verifyAt(now time.Time, chain []*x509.Certificate, role Role) error {
 	if t == nil {
 		return ErrNoTrust
 	}
@@ -59,7 +55,7 @@ func (t *Trust) verifyAt(now time.Time, chain []*x509.Certificate, role Role) er
 
 	// The bundle holds the issuing CAs themselves, so the peer's intermediates
 	// are not used: neither a parent of a user's CA nor a CA below it counts.
-	options := x509.VerifyOptions{Roots: t.pool, CurrentTime: now, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+	options := x509.VerifyOptions{Roots: t.pool, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 	if role == Server {
 		options.DNSName, options.KeyUsages = ServerName, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
 	}
@@ -71,8 +67,11 @@ func (t *Trust) verifyAt(now time.Time, chain []*x509.Certificate, role Role) er
 
 // terms identifies what a certificate requested under this trust would be like.
 func (t *Trust) terms() string {
-	if t == nil || t.issuer == nil {
+	switch {
+	case t == nil:
 		return ""
+	case t.issuer == nil:
+		return string(EncodePEM(t.roots...))
 	}
 	return Fingerprint(t.issuer) + "/" + t.lifetime.String()
 }

@@ -1,0 +1,26 @@
+apiVersion: v1
+data:
+  addresses: |
+    192.0.2.10:10262
+    [2001:db8::10]:10262
+  ca.crt: |
+    -----BEGIN CERTIFICATE-----
+    MIIBvDCCAWOgAwIBAgIUMRZQM3v0mDQRoBSR55sKOhye2KQwCgYIKoZIzj0EAwIw
+    OzEUMBIGA1UEChMLY3VsdmVydC5kZXYxIzAhBgNVBAMTGmN1bHZlcnQtY2EtMjAw
+    MDAxMDEtTkU2REJOMB4XDTk5MTIzMTAwMDAwMFoXDTA5MTIyOTAwMDAwMFowOzEU
+    MBIGA1UEChMLY3VsdmVydC5kZXYxIzAhBgNVBAMTGmN1bHZlcnQtY2EtMjAwMDAx
+    MDEtTkU2REJOMFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAERkj7leF0kRBvIRl8
+    AB4BVqHz+6hwiz5F9t+R9jjQoB32VFlUTx1VO9txYOoDjWDJsFAhBuoQw5B/rgzI
+    Lj/oX6NFMEMwDgYDVR0PAQH/BAQDAgIEMBIGA1UdEwEB/wQIMAYBAf8CAQAwHQYD
+    VR0OBBYEFNE6MJwvw+I1ldiE+UepEgvWzPidMAoGCCqGSM49BAMCA0cAMEQCIHok
+    C7kLfM4PP5sJB7KVNgfvYKMV2mHZ0PayFCbXBQPoAiB05VV9Qdi7f+yScGvwJp8Z
+    1FqqWbbww7sIoYlPjZvu3A==
+    -----END CERTIFICATE-----
+  issuer: 03d594d77af035e05519f6ef998360475425b419b387fe51ebf6247e4732aa96
+  lifetime: 1m0s
+kind: ConfigMap
+metadata:
+  labels:
+    app.kubernetes.io/name: culvert
+  name: culvert-info
+  namespace: culvert-system
