@@ -31,6 +31,7 @@ test-unit: ## Run the unit tests with the race detector
 	@hack/tools.sh helm $(if $(IS_ROOT),test)
 	@echo "==> Running the unit tests (the first build with the race detector takes minutes)"
 	go test -race -timeout 20m ./...
+	cd test/bench && go test ./...
 
 test-e2e: lab-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
 	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' ./test/e2e
@@ -58,8 +59,9 @@ manifests: ## Regenerate config/ from the chart
 	@hack/tools.sh helm
 	hack/manifests.sh
 
-bench: lab-tools images ## Run the benchmarks (root)
-	cd test/bench && go run .
+bench: lab-tools ## Run the benchmarks; BENCH=flags passes flags (root)
+	@hack/tools.sh bench
+	cd test/bench && go run . $(BENCH)
 
 lab-up: lab-tools lab-command ## Start the test cluster and leave it running (root)
 	@bin/lab up

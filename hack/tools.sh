@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes sure that the tools for each GROUP are at hand, and says what it installs.
 #
-#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, test
+#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, test, bench
 #   hack/tools.sh path       prints a PATH that finds them
 #
 # A tool on PATH is used if its version suits. Otherwise system programs come
@@ -125,7 +125,8 @@ need_helm() {
 }
 
 need_linter() {
-	if reports 'version v?2\.(1[2-9]|[2-9][0-9])\.' golangci-lint version; then return; fi
+	# conda-forge's build does not know its own version. What counts is that it reads this Go and our configuration.
+	if reports 'built with go1\.(2[6-9]|[3-9][0-9])' golangci-lint version && reports gofmt golangci-lint help formatters; then return; fi
 	local release=https://github.com/golangci/golangci-lint/releases/download/v$GOLANGCI_LINT/golangci-lint-$GOLANGCI_LINT
 	obtain golangci-lint golangci-lint "golangci-lint=$GOLANGCI_LINT" "$release-$(platform).tar.gz" "$release-checksums.txt"
 }
@@ -136,7 +137,7 @@ test_packages=(gcc libc6-dev systemd) # the race detector; checking the agent's 
 
 main() {
 	local group
-	(($#)) || die "name a group: helm, lint, images, lab or test"
+	(($#)) || die "name a group: helm, lint, images, lab, test or bench"
 	for group; do
 		case $group in
 		path) echo "$PATH" ;;
@@ -144,6 +145,7 @@ main() {
 		lint) need_linter ;;
 		images) packages "${image_packages[@]}" ;;
 		lab) packages "${lab_packages[@]}"; need_kubernetes; need_etcd; need_helm ;;
+		bench) packages vde-switch vde-wirefilter ;;
 		test) packages "${test_packages[@]}" ;;
 		*) die "unknown group $group" ;;
 		esac

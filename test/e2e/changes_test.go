@@ -6,9 +6,13 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"reflect"
+	"strconv"
+	"syscall"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"culvert.dev/culvert/test/lab"
@@ -20,6 +24,9 @@ import (
 var (
 	currentValues    []string
 	currentAPIServer lab.APIServer
+
+	// One restoration is enough, however often a test changes these.
+	restoresRelease, restoresAPIServer = map[*testing.T]bool{}, map[*testing.T]bool{}
 )
 
 // upgrade applies the chart with only these values, such as "--set", "ports.http={8080}", and waits until all are linked.
@@ -39,6 +46,10 @@ func upgradeNoWait(t *testing.T, helmArgs ...string) {
 
 // restoreRelease brings the release back to its present values when the test ends, even if it was uninstalled.
 func restoreRelease(t *testing.T) {
+	if restoresRelease[t] {
+		return
+	}
+	restoresRelease[t] = true
 	previous := currentValues
 	undo(t, func(ctx context.Context) error {
 		currentValues = previous
@@ -54,16 +65,29 @@ func useAPIServer(t *testing.T, a lab.APIServer) {
 	check(t, cluster.StartAPIServer(t.Context(), a))
 }
 
-// stopAPIServer stops the apiserver. The test may start it again with cluster.StartAPIServer.
+// stopAPIServer stops the apiserver. The test may start it again with resumeAPIServer.
 func stopAPIServer(t *testing.T) {
 	t.Helper()
 	restoreAPIServer(t)
 	check(t, cluster.StopAPIServer(t.Context()))
 }
 
+func resumeAPIServer(t *testing.T) {
+	t.Helper()
+	check(t, cluster.StartAPIServer(t.Context(), currentAPIServer))
+}
+
 func restoreAPIServer(t *testing.T) {
+	if restoresAPIServer[t] {
+		return
+	}
+	restoresAPIServer[t] = true
 	previous := currentAPIServer
 	undo(t, func(ctx context.Context) error {
+		_, err := cluster.Client.Discovery().ServerVersion()
+		if err == nil && reflect.DeepEqual(currentAPIServer, previous) {
+			return nil
+		}
 		currentAPIServer = previous
 		return cluster.StartAPIServer(ctx, previous)
 	})
@@ -156,4 +180,51 @@ func sysctl(t *testing.T, host *lab.Host, name, value string) {
 	previous, err := host.Run(t.Context(), "cat", "/proc/sys/net/"+name)
 	undo(t, func(context.Context) error { return host.Sysctl(name, previous) })
 	check(t, errors.Join(err, host.Sysctl(name, value)))
+}
+
+// addNodeObject registers a Node that has no machine. It lacks the label
+// kubernetes.io/os, so no pod is made for it.
+func addNodeObject(t *testing.T, name string, edge bool, addresses ...string) {
+	t.Helper()
+	nodes := cluster.Client.CoreV1().Nodes()
+	undo(t, func(ctx context.Context) error {
+		if err := nodes.Delete(ctx, name, metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
+			return err
+		}
+		return nil
+	})
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{lab.EdgeLabel: strconv.FormatBool(edge)}}}
+	for _, address := range addresses {
+		node.Status.Addresses = append(node.Status.Addresses, corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: address})
+	}
+	_, err := nodes.Create(t.Context(), node, metav1.CreateOptions{})
+	check(t, err)
+}
+
+// killServer kills the server on a node, and keeps it from starting again by taking its image away.
+func killServer(t *testing.T, name string) {
+	t.Helper()
+	node, pod := cluster.Node(name), awaitPod(t, server, name, running)
+	undo(t, func(ctx context.Context) error {
+		if _, err := node.Run(ctx, "ctr", "--namespace=k8s.io", "images", "import", cluster.Path("images", "culvert-server.tar")); err != nil {
+			return err
+		}
+		// A new pod does not wait out the kubelet's back-off.
+		if err := cluster.Client.CoreV1().Pods(lab.Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
+			return err
+		}
+		return nil
+	})
+	_, err := node.Run(t.Context(), "ctr", "--namespace=k8s.io", "images", "remove", pod.Spec.Containers[0].Image)
+	check(t, err)
+	eventually(t, "the server to stay dead", func() error {
+		if found, err := node.Signal("culvert-server", syscall.SIGKILL); err != nil || found {
+			return errors.Join(err, errors.New("it was running"))
+		}
+		current, err := findPod(t.Context(), server, name)
+		if err != nil {
+			return err
+		}
+		return contains(current.Status.ContainerStatuses[0].State.String(), "Image")
+	})
 }

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -206,4 +207,59 @@ func serviceIP(t *testing.T, name string) netip.Addr {
 	address, err := netip.ParseAddr(service.Spec.ClusterIP)
 	check(t, err)
 	return address
+}
+
+// connections returns how many callers' connections the server on cloud-1 has seen.
+func connections(t *testing.T, labels ...string) float64 {
+	t.Helper()
+	return metric(t, server, lab.Cloud1, "culvert_server_connections_total", labels...)
+}
+
+// bypasses checks that exec and logs work on the nodes without the server seeing a connection.
+func bypasses(t *testing.T, nodes ...string) {
+	t.Helper()
+	before := connections(t)
+	reach(t, nodes...)
+	if seen := connections(t) - before; seen != 0 {
+		t.Errorf("the server saw %v connections while %v were called", seen, nodes)
+	}
+}
+
+// awaitEvent waits for an Event on a node that holds each of the wanted parts.
+func awaitEvent(t *testing.T, node string, wanted ...string) {
+	t.Helper()
+	eventually(t, "an Event on "+node, func() error {
+		events, err := cluster.Client.CoreV1().Events("").List(t.Context(), metav1.ListOptions{FieldSelector: "involvedObject.kind=Node,involvedObject.name=" + node})
+		if err != nil {
+			return err
+		}
+		for _, event := range events.Items {
+			if contains(event.Reason+" "+event.Message, wanted...) == nil {
+				return nil
+			}
+		}
+		return fmt.Errorf("none of its %d Events holds %q", len(events.Items), wanted)
+	})
+}
+
+// stateFile returns the path of a file in a pod's state directory, such as agent.pem.
+func stateFile(pod *corev1.Pod, name string) string {
+	return cluster.Node(pod.Spec.NodeName).File(fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~empty-dir/state/%s", pod.UID, name))
+}
+
+// linkedNodes returns, for each edge node, whether the server on a node has it as linked.
+func linkedNodes(t *testing.T, replica string) map[string]bool {
+	t.Helper()
+	page, err := status(server, replica, "/links")
+	check(t, err)
+	var links []struct {
+		Node   string
+		Linked bool
+	}
+	check(t, json.Unmarshal([]byte(page), &links))
+	linked := map[string]bool{}
+	for _, link := range links {
+		linked[link.Node] = link.Linked
+	}
+	return linked
 }

@@ -90,8 +90,8 @@ func eventually(t *testing.T, what string, f func() error) time.Duration {
 	return time.Since(began)
 }
 
-// within is eventually for a promised time limit. So that a busy machine does
-// not fail it, the limit counts only beyond what the machine itself is slow by.
+// within is eventually for a promised time limit. It logs the time taken. So that
+// a busy machine does not fail it, it allows 2 s more, and five runs of kubectl.
 func within(t *testing.T, limit time.Duration, what string, f func() error) {
 	t.Helper()
 	inTime(t, limit, what, eventually(t, what, f))

@@ -1,0 +1,208 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// Callers other than a single run of kubectl, and things for them to reach.
+
+// A stream is a run of kubectl that the test talks to, line by line.
+type stream struct {
+	cmd    *exec.Cmd
+	input  io.WriteCloser
+	output *os.File // standard error too
+	lines  *bufio.Reader
+}
+
+// startKubectl runs kubectl until it ends or the test does.
+func startKubectl(t *testing.T, args ...string) *stream {
+	t.Helper()
+	cmd := cluster.Kubectl(t.Context(), args...)
+	input, err := cmd.StdinPipe()
+	check(t, err)
+	output, sink, err := os.Pipe()
+	check(t, err)
+	defer sink.Close()
+	cmd.Stdout, cmd.Stderr = sink, sink
+	check(t, cmd.Start())
+	t.Cleanup(func() {
+		cmd.Wait()
+		output.Close()
+	})
+	return &stream{cmd, input, output, bufio.NewReader(output)}
+}
+
+// expect reads up to a line that holds want, and returns that line.
+func (s *stream) expect(t *testing.T, want string) string {
+	t.Helper()
+	s.output.SetReadDeadline(time.Now().Add(time.Minute))
+	var skipped strings.Builder
+	for {
+		line, err := s.lines.ReadString('\n')
+		if strings.Contains(line, want) {
+			return strings.TrimSpace(line)
+		}
+		skipped.WriteString(line)
+		if err != nil {
+			t.Fatalf("waiting for %q from kubectl: %v; it printed:\n%s", want, err, lab.Tail(skipped.String(), 20))
+		}
+	}
+}
+
+// openEcho opens an exec on a node's pod that repeats its input.
+func openEcho(t *testing.T, node string) *stream {
+	t.Helper()
+	s := startKubectl(t, "exec", "--stdin", lab.PodOn(node), "--", "cat")
+	s.echo(t, "open")
+	return s
+}
+
+// echo sends a line and waits for it to come back.
+func (s *stream) echo(t *testing.T, line string) {
+	t.Helper()
+	fmt.Fprintln(s.input, "echo:", line)
+	s.expect(t, "echo: "+line)
+}
+
+// kubeletClient calls kubelets from a host as a user of the given groups, and
+// verifies them. Whatever the URL names, it dials address.
+func kubeletClient(t *testing.T, from *lab.Host, address netip.Addr, user string, groups ...string) *http.Client {
+	t.Helper()
+	pair, err := cluster.Certificate(lab.Subject{User: user, Groups: groups})
+	check(t, err)
+	certificate, err := pair.TLS()
+	check(t, err)
+	return &http.Client{Timeout: 25 * time.Second, Transport: &http.Transport{
+		DisableKeepAlives: true,
+		TLSClientConfig:   &tls.Config{RootCAs: cluster.Roots(), Certificates: []tls.Certificate{certificate}},
+		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return from.DialContext(ctx, network, at(address, kubeletPort))
+		},
+	}}
+}
+
+// askKubelet returns nil if the node's own kubelet answers at address. With a
+// name it calls by name, else by address.
+func askKubelet(t *testing.T, from *lab.Host, address netip.Addr, name, node string) error {
+	t.Helper()
+	if name == "" {
+		name = address.String()
+	}
+	url := "https://" + net.JoinHostPort(name, "10250") + "/containerLogs/default/" + lab.PodOn(node) + "/main"
+	log, err := fetch(kubeletClient(t, from, address, "scraper", "system:masters"), url)
+	return greeting(node, log, err)
+}
+
+// A resolver asks one DNS server from one host.
+type resolver struct {
+	from    *lab.Host
+	network string
+	server  string
+}
+
+// nodeDNS asks Service culvert-dns from the control plane's host.
+func nodeDNS(t *testing.T) resolver {
+	t.Helper()
+	return resolver{cluster.ControlPlane(), "udp", at(serviceIP(t, "culvert-dns"), 53)}
+}
+
+// resolves returns nil if the name has exactly the wanted IPv4 addresses.
+func (r resolver) resolves(t *testing.T, name string, wanted ...netip.Addr) error {
+	conn, err := r.from.DialContext(t.Context(), r.network, r.server)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	reply, _, err := new(dns.Client).ExchangeWithConn(new(dns.Msg).SetQuestion(dns.Fqdn(name), dns.TypeA), &dns.Conn{Conn: conn})
+	if err != nil {
+		return err
+	}
+	var got []netip.Addr
+	for _, record := range reply.Answer {
+		if a, ok := record.(*dns.A); ok {
+			got = append(got, netip.MustParseAddr(a.A.String()))
+		}
+	}
+	if !slices.Equal(got, wanted) {
+		return fmt.Errorf("%s resolves to %v (%s), want %v", name, got, dns.RcodeToString[reply.Rcode], wanted)
+	}
+	return nil
+}
+
+// serveUpstreamDNS plays the nodes' own name server, which knows only these names.
+func serveUpstreamDNS(t *testing.T, records map[string]netip.Addr) {
+	t.Helper()
+	conn, err := cluster.Router().ListenPacket("udp", at(cluster.Router().IPv4(), 53))
+	check(t, err)
+	t.Cleanup(func() { conn.Close() })
+	go dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+		reply, question := new(dns.Msg).SetReply(query), query.Question[0]
+		if address, known := records[strings.TrimSuffix(question.Name, ".")]; !known {
+			reply.Rcode = dns.RcodeNameError
+		} else if question.Qtype == dns.TypeA {
+			reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: question.Name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: address.AsSlice()}}
+		}
+		w.WriteMsg(reply)
+	}))
+}
+
+// serve handles each connection to an address on a host until the test ends.
+func serve(t *testing.T, host *lab.Host, address string, handle func(net.Conn)) {
+	t.Helper()
+	listener, err := host.Listen("tcp", address)
+	check(t, err)
+	t.Cleanup(func() { listener.Close() })
+	go func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go func() {
+				defer conn.Close()
+				handle(conn)
+			}()
+		}
+	}()
+}
+
+// addTwin puts a machine in the cloud that has an edge node's private address.
+// It returns the count of connections to the kubelet's port there.
+func addTwin(t *testing.T, node string) *atomic.Int32 {
+	t.Helper()
+	twin, address := addHost(t, "twin", lab.Cloud), cluster.Host(node).IPv4()
+	check(t, twin.IP(t.Context(), fmt.Sprintf("address add %s dev lo", address)))
+	configure(t, cluster.Router(), fmt.Sprintf("route add %s via %s", address, twin.IPv4()), fmt.Sprintf("route delete %s", address))
+	var visits atomic.Int32
+	serve(t, twin, at(address, kubeletPort), func(net.Conn) { visits.Add(1) })
+	return &visits
+}
+
+// builtProgram returns the path of a program that "make build" built.
+func builtProgram(t *testing.T, name string) string {
+	t.Helper()
+	root, err := lab.RepositoryRoot()
+	check(t, err)
+	return filepath.Join(root, "bin", name)
+}
