@@ -10,12 +10,30 @@ import (
 // the peer to read its last frames and close first.
 const lingerTime = 2 * time.Second
 
+// kernel is the TCP under a connection.
+type kernel interface {
+	// limitUnsent keeps data that TCP cannot send yet out of the kernel, where
+	// nothing could overtake it.
+	limitUnsent(bytes int)
+	// delivered reports whether the far end has acknowledged all that was written.
+	delivered() bool
+	// losses returns the count of retransmissions, and TCP's own round trip.
+	losses() (total uint32, roundTrip time.Duration)
+}
+
+// noKernel stands in when a connection is not known to be plain TCP.
+type noKernel struct{}
+
+func (noKernel) limitUnsent(int)                 {}
+func (noKernel) delivered() bool                 { return false }
+func (noKernel) losses() (uint32, time.Duration) { return 0, 0 }
+
 // connection is what a session knows about one of its connections. readLoop is
 // its only reader, and closes it on return; whoever set writing is its only writer.
 type connection struct {
 	conn     net.Conn
 	wire     *wire // nil unless the caller used Wire
-	socket   tcpSocket
+	socket   kernel
 	firstRTT time.Duration
 
 	// Owned by the reader.
@@ -41,13 +59,16 @@ type connection struct {
 }
 
 func newConnection(conn net.Conn) *connection {
-	c := &connection{conn: conn, frames: frameReader{source: conn}, partialSince: never, ackAt: never}
+	c := &connection{conn: conn, socket: noKernel{}, frames: frameReader{source: conn}, partialSince: never, ackAt: never}
 	for layer := conn; layer != nil; layer = beneath(layer) {
 		switch layer := layer.(type) {
 		case *wire:
 			c.wire = layer
 		case *net.TCPConn:
+			_ = layer.SetKeepAlive(false) // Heartbeats do its job.
 			c.socket = newTCPSocket(layer)
+		case kernel:
+			c.socket = layer
 		}
 	}
 	return c

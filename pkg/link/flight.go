@@ -31,7 +31,7 @@ type flight struct {
 func (f *flight) bytes() int { return int(f.end - f.acked) }
 
 func (f *flight) add(frames *chunk, now time.Duration) {
-	b := &batch{chunk: frames, start: f.end, end: f.end + int64(len(frames.data)), holders: 1, sentAt: now, timed: true}
+	b := &batch{chunk: frames, start: f.end, end: f.end + int64(len(frames.unread())), holders: 1, sentAt: now, timed: true}
 	f.end = b.end
 	b.ahead = f.bytes()
 	f.batches = append(f.batches, b)

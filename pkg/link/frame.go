@@ -25,7 +25,7 @@ const (
 	kindGoodbye   kind = 0x02 // code text, message text
 	kindHeartbeat kind = 0x03 // empty; needs no answer
 	kindPing      kind = 0x04 // empty; answered by ack
-	kindAck       kind = 0x05 // received, microseconds for which this ack was held back
+	kindAck       kind = 0x05 // received, µs on our clock when the last of that arrived, µs since then
 	kindPosition  kind = 0x06 // offset of the next sequenced frame
 	kindNotice    kind = 0x07 // meta
 )
@@ -78,10 +78,13 @@ func appendNumbers(b []byte, k kind, numbers ...uint64) []byte {
 }
 
 func appendData(b []byte, k kind, id uint64, data []byte) []byte {
+	return append(appendDataHeader(b, k, id, len(data)), data...)
+}
+
+func appendDataHeader(b []byte, k kind, id uint64, size int) []byte {
 	var scratch [binary.MaxVarintLen64]byte
 	prefix := binary.AppendUvarint(scratch[:0], id)
-	b = binary.AppendUvarint(append(b, byte(k)), uint64(len(prefix)+len(data)))
-	return append(append(b, prefix...), data...)
+	return append(binary.AppendUvarint(append(b, byte(k)), uint64(len(prefix)+size)), prefix...)
 }
 
 func appendText(b []byte, text string) []byte {
@@ -124,6 +127,10 @@ func (f *fields) number(limit uint64) uint64 {
 func (f *fields) offset() int64 { return int64(f.number(math.MaxInt64)) }
 
 func (f *fields) count() int { return int(f.number(math.MaxInt32)) }
+
+func (f *fields) microseconds() time.Duration {
+	return time.Duration(f.number(1<<51)) * time.Microsecond // 71 years: sums of these cannot overflow.
+}
 
 func (f *fields) text() string {
 	n := f.count()

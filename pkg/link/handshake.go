@@ -31,15 +31,15 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 		sent := time.Now()
 		theirs, err = c.readHello()
 		c.firstRTT = time.Since(sent)
-		if err == nil && (theirs.session == "" || theirs.version != protocolVersion) {
-			return protocolError("it answered with version %d and session %q", theirs.version, theirs.session)
+		if err == nil && (theirs.version != protocolVersion || theirs.session == "" || theirs.session != mine.session && theirs.received > 0) {
+			return protocolError("its hello does not answer ours")
 		}
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	c.live = liveness{dialer: true, heartbeat: config.Heartbeat, trustTCP: c.socket.known() && !config.Indirect}
+	c.live = liveness{dialer: true, heartbeat: config.Heartbeat, trustTCP: c.socket != noKernel{} && !config.Indirect}
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
@@ -160,7 +160,7 @@ func (s *Session) resumePoint(dialer bool) (id string, received int64) {
 
 // attach makes c the session's connection, and closes the session that s replaces.
 func (s *Session) attach(c *connection, peer hello, replaced *Session) (*Session, error) {
-	if replaced != nil && peer.received == 0 {
+	if replaced != nil {
 		replaced.Close(&Error{CodeReplaced, "the link was replaced by a new session; one side had restarted or given up waiting"})
 	}
 	s.mu.Lock()

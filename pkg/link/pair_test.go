@@ -48,6 +48,7 @@ type pair struct {
 	agent, server             *Session
 	agentConfig, serverConfig Config
 	accepted                  chan *Stream // by either side, unless its config says otherwise
+	simulated                 bool
 }
 
 func newPair(t testing.TB) *pair {
@@ -59,6 +60,9 @@ func newPair(t testing.TB) *pair {
 			if s != nil {
 				s.Close(nil)
 			}
+		}
+		if p.simulated {
+			time.Sleep(lingerTime + time.Second) // A bubble's clock stops when its test returns.
 		}
 	})
 	return p

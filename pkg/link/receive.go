@@ -104,9 +104,9 @@ func (s *Session) receive(c *connection, fr frame) (notice Meta, isNotice bool) 
 	case kindPing:
 		c.ackNow()
 	case kindAck:
-		offset, held := f.offset(), time.Duration(f.count())*time.Microsecond
+		offset, arrivedAt, held := f.offset(), f.microseconds(), f.microseconds()
 		if f.bad = f.bad || offset > s.flight.end; !f.bad {
-			s.acknowledge(c, offset, held)
+			s.acknowledge(c, offset, arrivedAt, held)
 		}
 	case kindPosition:
 		c.readOffset = f.offset()
@@ -126,7 +126,7 @@ func (s *Session) receive(c *connection, fr frame) (notice Meta, isNotice bool) 
 	return notice, isNotice && !f.bad
 }
 
-func (s *Session) acknowledge(c *connection, offset int64, held time.Duration) {
+func (s *Session) acknowledge(c *connection, offset int64, arrivedAt, held time.Duration) {
 	now := s.now()
 	b := s.flight.acknowledge(offset)
 	if s.flight.bytes() == 0 && !c.live.pinged {
@@ -140,10 +140,10 @@ func (s *Session) acknowledge(c *connection, offset int64, held time.Duration) {
 		rtt -= held
 	}
 	// Asking the kernel costs a system call, so only a busy sender does.
-	if s.pacer.sample(b, rtt, s.flight.end, now) && s.pacer.last.limited {
-		if total := c.socket.retransmits(); total != c.retransmits {
+	if s.pacer.sample(b, delays{rtt, arrivedAt - b.sentAt}, s.flight.end, now) && s.pacer.last.limited {
+		if total, roundTrip := c.socket.losses(); total != c.retransmits {
 			c.retransmits = total
-			s.pacer.sawLoss(now)
+			s.pacer.sawLoss(now, roundTrip)
 		}
 	}
 }

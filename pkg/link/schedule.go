@@ -141,16 +141,41 @@ func (st *Stream) appendPending(b []byte, limit int) []byte {
 	if n == 0 {
 		return b
 	}
-	k := kindData
-	if st.credit -= n; st.credit == 0 {
-		k = kindStarved
-	}
-	b = appendData(b, k, st.id, st.pending[:n])
-	st.active = true
-	if st.pending = st.pending[n:]; len(st.pending) == 0 {
+	k, data := st.take(n)
+	return appendData(b, k, st.id, data)
+}
+
+// take spends credit on the next n bytes of the current Write.
+func (st *Stream) take(n int) (k kind, data []byte) {
+	data, st.pending, st.active = st.pending[:n], st.pending[n:], true
+	if len(st.pending) == 0 {
 		st.writable.Broadcast()
 	}
-	return b
+	if st.credit -= n; st.credit == 0 {
+		return kindStarved, data
+	}
+	return kindData, data
+}
+
+// adopt is fill without the copy, for when the next batch would be just one
+// whole Write whose buffer is on offer. Otherwise it returns nil.
+func (m *mux) adopt(quantum int) *chunk {
+	if m.hasUrgent() || !m.hasBulk() {
+		return nil
+	}
+	st := first(&m.bulk)
+	c, n := st.buffer, len(st.pending)
+	if c == nil || n != len(c.unread()) || n > min(quantum, st.credit) || n <= cap(c.data)/4 || n < quantum/2 && m.bulk.Len() > 1 {
+		return nil
+	}
+	k, _ := st.take(n)
+	var scratch [maxDataHeader]byte
+	header := appendDataHeader(scratch[:0], k, st.id, n)
+	c.read -= len(header)
+	copy(c.unread(), header)
+	st.buffer = nil
+	m.schedule(st)
+	return c
 }
 
 // retireIfDone forgets a closed stream once the peer has been told everything.

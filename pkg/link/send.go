@@ -78,7 +78,7 @@ func (s *Session) writeOnce(c *connection) {
 	s.mu.Unlock()
 	var frames []byte
 	if b != nil {
-		frames = b.data
+		frames = b.unread()
 		if unsent > 2*c.unsentLimit || unsent < c.unsentLimit/2 {
 			c.unsentLimit = unsent
 			c.socket.limitUnsent(unsent)
@@ -118,7 +118,7 @@ func (s *Session) takeOutput(c *connection) (control []byte, b *batch) {
 	now := s.now()
 	if c.ackDue || s.received > c.acked {
 		held := min(now-c.receivedAt, patience)
-		control = appendNumbers(control, kindAck, uint64(s.received), uint64(held.Microseconds()))
+		control = appendNumbers(control, kindAck, uint64(s.received), uint64(c.receivedAt.Microseconds()), uint64(held.Microseconds()))
 		c.acked, c.ackDue, c.ackAt, c.live.spokeAt = s.received, false, never, now
 	}
 	if !s.flight.hasUnwritten() && s.mayAddBatch() {
@@ -141,6 +141,10 @@ func (s *Session) addBatch(now time.Duration) {
 	if s.maySendBulk() {
 		quantum = s.pacer.quantum()
 	} else if !s.mux.hasUrgent() {
+		return
+	}
+	if frames := s.mux.adopt(quantum); frames != nil {
+		s.flight.add(frames, now)
 		return
 	}
 	frames := newChunk(max(quantum+maxDataHeader, 2*maxUrgent))

@@ -4,55 +4,47 @@ import (
 	"errors"
 	"net"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// tcpSocket tunes and questions the kernel's end of a connection. The zero
-// value does nothing. Failures are ignored: the link works without any of this.
+// tcpSocket ignores failures, since the link works without a kernel's help.
 type tcpSocket struct {
 	raw syscall.RawConn
 }
 
-func newTCPSocket(conn *net.TCPConn) tcpSocket {
-	_ = conn.SetKeepAlive(false) // Heartbeats do its job.
+func newTCPSocket(conn *net.TCPConn) kernel {
 	raw, err := conn.SyscallConn()
 	if err != nil {
-		return tcpSocket{}
+		return noKernel{}
 	}
 	return tcpSocket{raw}
 }
 
-func (t tcpSocket) known() bool { return t.raw != nil }
-
 func (t tcpSocket) control(f func(fd int)) {
-	if t.known() {
-		_ = t.raw.Control(func(fd uintptr) { f(int(fd)) })
-	}
+	_ = t.raw.Control(func(fd uintptr) { f(int(fd)) })
 }
 
-// limitUnsent keeps data that TCP cannot send yet out of the kernel, where
-// nothing could overtake it.
 func (t tcpSocket) limitUnsent(bytes int) {
 	t.control(func(fd int) { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) })
 }
 
-// delivered reports whether the far end of TCP has acknowledged all that was written.
 func (t tcpSocket) delivered() (all bool) {
 	t.control(func(fd int) {
-		queued, err := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
+		queued, err := unix.IoctlGetInt(fd, unix.SIOCOUTQ)
 		all = err == nil && queued == 0
 	})
 	return all
 }
 
-func (t tcpSocket) retransmits() (total uint32) {
+func (t tcpSocket) losses() (total uint32, roundTrip time.Duration) {
 	t.control(func(fd int) {
 		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-			total = info.Total_retrans
+			total, roundTrip = info.Total_retrans, time.Duration(info.Min_rtt)*time.Microsecond
 		}
 	})
-	return total
+	return total, roundTrip
 }
 
 // directSocket returns conn's socket if writeNow can be used on it.
@@ -77,4 +69,11 @@ func writeNow(socket syscall.RawConn, p []byte) (n int, err error) {
 		return 0, nil
 	}
 	return max(n, 0), err
+}
+
+// connected reports whether socket still has a peer.
+func connected(socket syscall.RawConn) bool {
+	var err error
+	rawErr := socket.Control(func(fd uintptr) { _, err = unix.Getpeername(int(fd)) })
+	return rawErr != nil || !errors.Is(err, unix.ENOTCONN)
 }

@@ -8,20 +8,12 @@ import (
 	"syscall"
 )
 
-// tcpSocket knows nothing on this system, so every heartbeat is answered and
-// all data reaches sockets through net.Conn.
-type tcpSocket struct{}
+// On other systems every heartbeat is answered, and Join uses only net.Conn.
 
-func newTCPSocket(conn *net.TCPConn) tcpSocket {
-	_ = conn.SetKeepAlive(false) // Heartbeats do its job.
-	return tcpSocket{}
-}
-
-func (tcpSocket) known() bool         { return false }
-func (tcpSocket) limitUnsent(int)     {}
-func (tcpSocket) delivered() bool     { return false }
-func (tcpSocket) retransmits() uint32 { return 0 }
+func newTCPSocket(*net.TCPConn) kernel { return noKernel{} }
 
 func directSocket(net.Conn) syscall.RawConn { return nil }
 
 func writeNow(syscall.RawConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
+
+func connected(syscall.RawConn) bool { return true }

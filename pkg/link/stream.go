@@ -7,8 +7,6 @@ import (
 	"io"
 	"net"
 	"sync"
-	"sync/atomic"
-	"syscall"
 )
 
 var (
@@ -36,6 +34,7 @@ type Stream struct {
 
 	writable                sync.Cond
 	pending                 []byte // the rest of the current Write; the caller's memory
+	buffer                  *chunk // holds pending, if the link may keep that memory
 	credit                  int
 	writing, active         bool
 	ended, sentEnd, gotStop bool
@@ -43,14 +42,12 @@ type Stream struct {
 	sparseUsed              int
 	sparseSince             int64
 
-	readable    sync.Cond
-	inbox       chunkQueue
-	window      window
-	gotEnd      bool
-	delivering  bool            // a chunk from the inbox is being written out, unlocked
-	socket      syscall.RawConn // where Join wants the data, if that takes direct writes
-	delivered   *atomic.Int64   // Join's count of bytes written out
-	deliveryErr error
+	readable   sync.Cond
+	inbox      chunkQueue
+	window     window
+	gotEnd     bool
+	delivering bool    // a chunk from the inbox is being written out, unlocked
+	joined     *copier // where Join wants the data
 }
 
 // Target returns what the opener asked for.
@@ -156,11 +153,13 @@ func (st *Stream) consume(c *chunk, n int) {
 
 // Write returns once the link has taken all of p, which it keeps until the peer
 // has it. It waits while the peer's reader lags or the session is suspended.
-func (st *Stream) Write(p []byte) (int, error) { return st.write(p, false) }
+func (st *Stream) Write(p []byte) (int, error) { return st.write(p, nil) }
 
-// write with inline set does the connection's writing itself when nobody else
-// is. That saves a goroutine switch, but a reset cannot interrupt it.
-func (st *Stream) write(p []byte, inline bool) (int, error) {
+// write is quicker when given the chunk whose unread part p is, with room for a
+// header before that. It then frees the chunk or keeps it as a batch, which saves
+// a copy, and does the connection's writing itself when nobody else is, which
+// saves a goroutine switch but cannot be interrupted by a reset.
+func (st *Stream) write(p []byte, buffer *chunk) (int, error) {
 	s := st.session
 	s.mu.Lock()
 	defer s.unlock()
@@ -168,18 +167,20 @@ func (st *Stream) write(p []byte, inline bool) (int, error) {
 		s.wait(&st.writable)
 	}
 	if err := st.writeError(); err != nil {
+		buffer.free()
 		return 0, err
 	}
 	st.confirm()
-	st.writing = true
+	st.writing, st.buffer = true, buffer
 	st.offer(p, s.flight.acked, s.flight.end)
 	for len(st.pending) > 0 && st.writeError() == nil {
-		if !inline || !s.writeInline() {
+		if buffer == nil || !s.writeInline() {
 			s.wait(&st.writable)
 		}
 	}
 	n := len(p) - len(st.pending)
-	st.pending, st.writing = nil, false
+	st.buffer.free()
+	st.pending, st.buffer, st.writing = nil, nil, false
 	st.mux.schedule(st)
 	st.writable.Broadcast()
 	if n < len(p) {

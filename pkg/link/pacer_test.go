@@ -1,0 +1,139 @@
+package link
+
+import (
+	"io"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// These tests run on synctest's clock, so their rates and delays do not depend
+// on the machine.
+
+const megabit = 1_000_000 / 8
+
+// flood writes to w until that fails, and counts what arrives at r.
+func flood(w io.Writer, r io.Reader) *atomic.Int64 {
+	var arrived atomic.Int64
+	go func() {
+		for block, err := make([]byte, 128<<10), error(nil); err == nil; {
+			_, err = w.Write(block)
+		}
+	}()
+	go func() {
+		for block, n, err := make([]byte, 128<<10), 0, error(nil); err == nil; {
+			n, err = r.Read(block)
+			arrived.Add(int64(n))
+		}
+	}()
+	return &arrived
+}
+
+// measure types on a new stream for a while. It returns the median time of an
+// echo, and the bytes a second that were added to arrived.
+func measure(t *testing.T, p *pair, arrived *atomic.Int64, span time.Duration) (echo time.Duration, rate float64) {
+	near, far := p.open(t)
+	defer near.Close()
+	go func() { io.Copy(far, far); far.Close() }()
+	var echoes []time.Duration
+	start, before := time.Now(), arrived.Load()
+	for key := make([]byte, 32); time.Since(start) < span; time.Sleep(17 * time.Millisecond) {
+		sent := time.Now()
+		must(near.Write(key))
+		must(io.ReadFull(near, key))
+		echoes = append(echoes, time.Since(sent))
+	}
+	slices.Sort(echoes)
+	return echoes[len(echoes)/2], float64(arrived.Load()-before) / time.Since(start).Seconds()
+}
+
+func TestBulkFillsThePathAndLeavesItResponsive(t *testing.T) {
+	for _, tc := range []struct {
+		name       string
+		rate       int
+		rtt        time.Duration
+		streams    int
+		warm, span time.Duration
+		worstEcho  time.Duration
+	}{
+		{"128 kbit", megabit / 8, 300 * time.Millisecond, 1, 10 * time.Second, 60 * time.Second, 750 * time.Millisecond},
+		{"1 Mbit", megabit, 200 * time.Millisecond, 1, 3 * time.Second, 40 * time.Second, 290 * time.Millisecond},
+		{"10 Mbit", 10 * megabit, 50 * time.Millisecond, 1, 500 * time.Millisecond, 25 * time.Second, 66 * time.Millisecond},
+		{"10 Mbit at first", 10 * megabit, 50 * time.Millisecond, 1, 300 * time.Millisecond, time.Second, 68 * time.Millisecond},
+		{"10 Mbit and 16 streams", 10 * megabit, 50 * time.Millisecond, 16, time.Second, 3 * time.Second, 66 * time.Millisecond},
+		{"500 Mbit", 500 * megabit, 50 * time.Millisecond, 1, 400 * time.Millisecond, time.Second, 70 * time.Millisecond},
+	} {
+		t.Run(tc.name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p := newPair(t).over(t, &path{rate: tc.rate, rtt: tc.rtt})
+				var arrived *atomic.Int64
+				for range tc.streams {
+					near, far := p.open(t)
+					arrived = flood(near, far)
+				}
+				time.Sleep(tc.warm)
+				echo, rate := measure(t, p, arrived, tc.span)
+				share := rate * float64(tc.streams) / float64(tc.rate)
+				t.Logf("echo %v, %.3f of a fair share", echo, share)
+				if echo > tc.worstEcho || share < 0.95 || share > 1.04 {
+					t.Errorf("want an echo within %v, and a fair share of the whole rate", tc.worstEcho)
+				}
+			})
+		})
+	}
+}
+
+func TestPacerFollowsAChangingPath(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		route := &path{rate: 10 * megabit, rtt: 50 * time.Millisecond}
+		p := newPair(t).over(t, route)
+		arrived := flood(p.open(t))
+		for _, step := range []struct {
+			rate int
+			rtt  time.Duration
+		}{
+			{10 * megabit, 50 * time.Millisecond},
+			{2 * megabit, 50 * time.Millisecond},
+			{30 * megabit, 50 * time.Millisecond},
+			{10 * megabit, 200 * time.Millisecond},
+			{10 * megabit, 30 * time.Millisecond},
+		} {
+			route.change(func() { route.rate, route.rtt = step.rate, step.rtt })
+			time.Sleep(5 * time.Second)
+			echo, rate := measure(t, p, arrived, 2*time.Second)
+			if share := rate / float64(step.rate); echo > step.rtt*7/5+20*time.Millisecond || share < 0.9 {
+				t.Errorf("at %d Mbit/s and %v: echo %v, %.2f of the rate", step.rate/megabit, step.rtt, echo, share)
+			}
+		}
+	})
+}
+
+func TestBulkInBothDirections(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t).over(t, &path{rate: 10 * megabit, rtt: 50 * time.Millisecond})
+		near, far := p.open(t)
+		down, up := flood(near, far), flood(far, near)
+		time.Sleep(2 * time.Second)
+		for _, arrived := range []*atomic.Int64{down, up} {
+			if echo, rate := measure(t, p, arrived, 12*time.Second); echo > 120*time.Millisecond || rate < 6*megabit {
+				t.Errorf("echo %v, %.1f Mbit/s", echo, rate/megabit)
+			}
+		}
+	})
+}
+
+func TestLossDoesNotStarveBulk(t *testing.T) {
+	for _, proxied := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			p := newPair(t).over(t, &path{rate: 10 * megabit, rtt: 80 * time.Millisecond, loss: 0.01, proxied: proxied})
+			arrived := flood(p.open(t))
+			time.Sleep(2 * time.Second)
+			echo, rate := measure(t, p, arrived, 15*time.Second)
+			if t.Logf("proxied %t: echo %v, %.1f Mbit/s", proxied, echo, rate/megabit); echo > 300*time.Millisecond || rate < 8*megabit {
+				t.Error("want an echo within 300 ms, and 8 Mbit/s")
+			}
+		})
+	}
+}
