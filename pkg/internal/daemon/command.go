@@ -15,7 +15,8 @@ import (
 )
 
 // NewCommand returns a command with --version and klog's flags. It prints no
-// errors: its caller does.
+// errors: its caller does. It sets no templates, since text/template makes the
+// linker keep every method, which costs an agent megabytes of memory.
 func NewCommand(name, summary string, run func(context.Context) error) *cobra.Command {
 	command := &cobra.Command{
 		Use:               name,
@@ -30,7 +31,6 @@ func NewCommand(name, summary string, run func(context.Context) error) *cobra.Co
 			return run(command.Context())
 		},
 	}
-	command.SetVersionTemplate("{{.Name}} {{.Version}}\n")
 
 	logging := flag.NewFlagSet("klog", flag.ContinueOnError)
 	klog.InitFlags(logging)
