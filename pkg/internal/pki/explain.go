@@ -12,22 +12,22 @@ import (
 
 // TLS alerts, RFC 8446 section 6.
 const (
-	alertHandshakeFailure      tls.AlertError = 40
-	alertBadCertificate        tls.AlertError = 42
-	alertCertificateRevoked    tls.AlertError = 44
-	alertCertificateExpired    tls.AlertError = 45
-	alertUnknownCA             tls.AlertError = 48
-	alertProtocolVersion       tls.AlertError = 70
-	alertInternalError         tls.AlertError = 80
-	alertUnrecognizedName      tls.AlertError = 112
-	alertNoApplicationProtocol tls.AlertError = 120
+	alertHandshakeFailure      = 40
+	alertBadCertificate        = 42
+	alertCertificateRevoked    = 44
+	alertCertificateExpired    = 45
+	alertUnknownCA             = 48
+	alertProtocolVersion       = 70
+	alertInternalError         = 80
+	alertUnrecognizedName      = 112
+	alertNoApplicationProtocol = 120
 )
 
 // Explain adds the likely cause and its remedy to a dialer's handshake error,
 // and reports whether the peer rejected our certificate. In TLS 1.3 a rejection
 // arrives with the first read, so pass that error too. Other errors come back
 // as they are.
-func Explain(handshakeErr error) (explained error, renew bool) { //nolint:revive,staticcheck // The error is the result, not a failure.
+func Explain(handshakeErr error) (explained error, renew bool) { //nolint:revive // The error is the result, not a failure.
 	err := handshakeErr
 	var (
 		stranger  *strangerError

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"time"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -87,12 +88,23 @@ func (p *patientCSRs) Create(ctx context.Context, wanted *csr, _ metav1.CreateOp
 }
 
 func (p *patientCSRs) List(context.Context, metav1.ListOptions) (*certificatesv1.CertificateSigningRequestList, error) {
-	return &certificatesv1.CertificateSigningRequestList{Items: []csr{*p.issued}}, nil
+	return &certificatesv1.CertificateSigningRequestList{}, nil
 }
 
-func (*patientCSRs) Watch(context.Context, metav1.ListOptions) (watch.Interface, error) {
-	return watch.NewProxyWatcher(make(chan watch.Event)), nil
+func (p *patientCSRs) Watch(context.Context, metav1.ListOptions) (watch.Interface, error) {
+	events := make(replay, 1)
+	events <- watch.Event{Type: watch.Added, Object: p.issued}
+	return events, nil
 }
+
+// replay is a watch of what is already in the channel.
+type replay chan watch.Event
+
+func (r replay) ResultChan() <-chan watch.Event { return r }
+
+// Stop lingers because client-go's informer watcher can miss its stop signal,
+// and leak a goroutine, if that comes right after an event.
+func (replay) Stop() { time.Sleep(10 * time.Millisecond) }
 
 // patientClient is a clientset with patientCSRs in place of the real ones.
 type patientClient struct {

@@ -67,13 +67,15 @@ func TestUnusableStateIsReplaced(t *testing.T) {
 		}
 		good, other := stateOf(pki.Agent, "edge-1"), stateOf(pki.Agent, "edge-2")
 		const keyStart = "-----BEGIN EC"
+		goodCertificate, _, _ := strings.Cut(good, keyStart)
+		_, otherKey, _ := strings.Cut(other, keyStart)
 		for name, content := range map[string]string{
 			"empty":         "",
 			"truncated":     good[:len(good)-40],
 			"zeros":         strings.Repeat("\x00", len(good)),
 			"another node":  other,
 			"another role":  stateOf(pki.Server, "edge-1"),
-			"another's key": good[:strings.Index(good, keyStart)] + other[strings.Index(other, keyStart):],
+			"another's key": goodCertificate + keyStart + otherKey,
 		} {
 			dir := t.TempDir()
 			writeFile(t, dir, "agent.pem", content)
