@@ -74,8 +74,6 @@ func (p *path) change(f func()) {
 
 func (p *path) drop(on bool) { p.change(func() { p.dropping = on }) }
 
-func (p *path) reset() { p.change(func() { p.cut = true }) }
-
 func (e *pathEnd) send(data []byte) {
 	p, to, now := e.path, e.peer, time.Now()
 	p.dropping = p.dropping || p.forget > 0 && now.Sub(p.lastPacket) >= p.forget

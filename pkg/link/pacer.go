@@ -157,7 +157,8 @@ func (p *pacer) adjust(quickest delays, now time.Duration) {
 	need := p.need(max(p.this.rate, p.last.rate), p.base.roundTrip)
 	lossy := now < p.lossyUntil
 	if lossy {
-		need *= boostGain
+		// Acknowledgements that were held up together overstate the rate.
+		need = max(need, boostGain*p.need(min(p.this.rate, p.last.rate), p.base.roundTrip))
 	}
 	limit, hungry, congested := float64(p.limit), 0, 0
 	if queue > 4*p.target() && !lossy {
@@ -193,6 +194,9 @@ func (p *pacer) adjust(quickest delays, now time.Duration) {
 // is then a longer path or someone else's queue, and would starve the link.
 func (p *pacer) trackBase(quickest delays, now time.Duration) {
 	if p.measuring {
+		if now < p.lossyUntil { // A repair may have held up the whole round.
+			quickest = quicker(quickest, delays{p.base.roundTrip + p.target(), p.base.outward + p.target()})
+		}
 		p.base, p.baseAt, p.measuring = quickest, now, false
 		return
 	}

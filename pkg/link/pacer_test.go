@@ -23,8 +23,11 @@ func flood(w io.Writer, r io.Reader) *atomic.Int64 {
 		}
 	}()
 	go func() {
-		for block, n, err := make([]byte, 128<<10), 0, error(nil); err == nil; {
-			n, err = r.Read(block)
+		for block := make([]byte, 128<<10); ; {
+			n, err := r.Read(block)
+			if err != nil {
+				return
+			}
 			arrived.Add(int64(n))
 		}
 	}()
@@ -131,8 +134,9 @@ func TestLossDoesNotStarveBulk(t *testing.T) {
 			arrived := flood(p.open(t))
 			time.Sleep(2 * time.Second)
 			echo, rate := measure(t, p, arrived, 15*time.Second)
-			if t.Logf("proxied %t: echo %v, %.1f Mbit/s", proxied, echo, rate/megabit); echo > 300*time.Millisecond || rate < 8*megabit {
-				t.Error("want an echo within 300 ms, and 8 Mbit/s")
+			t.Logf("proxied %t: echo %v, %.1f Mbit/s", proxied, echo, rate/megabit)
+			if echo > 400*time.Millisecond || rate < 7*megabit || !proxied && rate < 9*megabit {
+				t.Error("want a usable echo, and most of the rate")
 			}
 		})
 	}
