@@ -11,7 +11,7 @@ E2E := go test -count=1 -v
 
 .NOTPARALLEL:
 .PHONY: help demo test test-unit test-e2e test-long lint build images manifests bench \
-	lab-up lab-shell lab-down clean root lab-tools lab-command
+	lab-up lab-shell lab-down clean root lab-tools e2e-tools lab-command
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -33,10 +33,10 @@ test-unit: ## Run the unit tests with the race detector
 	go test -race -timeout 20m ./...
 	cd test/bench && go test ./...
 
-test-e2e: lab-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
+test-e2e: e2e-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
 	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' ./test/e2e
 
-test-long: lab-tools images ## Run the end-to-end scenarios that take minutes each (root)
+test-long: e2e-tools images ## Run the end-to-end scenarios that take minutes each (root)
 	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' ./test/e2e
 
 lint: ## Run go vet and golangci-lint on every module
@@ -81,6 +81,9 @@ root:
 
 lab-tools: root
 	@hack/tools.sh lab
+
+e2e-tools: lab-tools
+	@hack/tools.sh e2e
 
 lab-command:
 	@$(GO_BUILD) -o bin/lab ./test/lab/cmd/lab

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes sure that the tools for each GROUP are at hand, and says what it installs.
 #
-#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, test, bench
+#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, e2e, test, bench
 #   hack/tools.sh path       prints a PATH that finds them
 #
 # A tool on PATH is used if its version suits. Otherwise system programs come
@@ -131,6 +131,19 @@ need_linter() {
 	obtain golangci-lint golangci-lint "golangci-lint=$GOLANGCI_LINT" "$release-$(platform).tar.gz" "$release-checksums.txt"
 }
 
+# Installing Debian's nginx would start a web server on this host, so it is only unpacked.
+need_nginx() {
+	local folder=$cache/nginx program archive
+	if program=$(command -v nginx) && [[ -e $(dirname "$(realpath "$program")")/../lib/nginx/modules/ngx_stream_module.so ]]; then return; fi
+	have apt-get && is_root || die "install nginx with its stream module, laid out as in Debian, and try again"
+	say "Unpacking Debian's nginx into $folder"
+	rm -rf "$folder" && mkdir -p "$folder" "$cache/bin"
+	apt-get update -qq </dev/null >&2
+	(cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root nginx nginx-light libnginx-mod-stream </dev/null >&2)
+	for archive in "$folder"/*.deb; do dpkg-deb --extract "$archive" "$folder" && rm "$archive"; done
+	expose "$folder" nginx || die "$folder lacks nginx"
+}
+
 image_packages=(iptables ca-certificates)
 lab_packages=("${image_packages[@]}" iproute2 nftables conntrack ipset util-linux busybox-static containerd runc containernetworking-plugins)
 test_packages=(gcc libc6-dev systemd) # the race detector; checking the agent's unit file
@@ -146,6 +159,7 @@ main() {
 		images) packages "${image_packages[@]}" ;;
 		lab) packages "${lab_packages[@]}"; need_kubernetes; need_etcd; need_helm ;;
 		bench) packages vde-switch vde-wirefilter ;;
+		e2e) packages tinyproxy-bin; need_nginx ;;
 		test) packages "${test_packages[@]}" ;;
 		*) die "unknown group $group" ;;
 		esac
