@@ -118,6 +118,10 @@ func (s *server) registerGauges() {
 		s.registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "culvert_server_" + name, Help: help, ConstLabels: labels},
 			func() float64 { return float64(value()) }))
 	}
+	s.registry.MustRegister(prometheus.NewCounterFunc(prometheus.CounterOpts{
+		Name: "culvert_server_view_rebuilds_total",
+		Help: "Times that routes, rules and DNS records were computed anew.",
+	}, func() float64 { return float64(s.cluster.Rebuilds()) }))
 	gauge("streams_open", "Callers' connections that this replica is carrying.", nil, s.router.Count)
 	gauge("replicas", "Other replicas that this one is linked to.", nil, func() int { return len(s.mesh.Serving()) })
 	gauge("links", "Agents linked to this replica.", nil, func() int {

@@ -19,7 +19,7 @@ type family struct {
 	command      string
 	set          string
 	legacyTables string // lists the legacy tables that exist, without creating any
-	optional     bool   // gets no rules, and need not work, while it has no address to capture
+	optional     bool   // gets no rules, and need not work, while it has no address to capture or none on this host
 }
 
 func families() []family {

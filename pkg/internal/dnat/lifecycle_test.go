@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 )
@@ -105,8 +107,14 @@ func TestPlainCommandNamesAndNoIPv6(t *testing.T) {
 				if s.settled != backend {
 					t.Errorf("chose %q", s.settled)
 				}
-				err := s.sync(t.Context(), &capture{[]netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, []uint16{kubeletPort}})
-				if err == nil || !strings.Contains(err.Error(), "ip6tables") {
+				dualStack := &capture{[]netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, []uint16{kubeletPort}}
+				must(t, s.sync(t.Context(), dualStack)) // The host has no IPv6 address, so no IPv6 callers.
+				loopback, err := netlink.LinkByName("lo")
+				must(t, err)
+				own, _ := netlink.ParseAddr("2001:db8:1::1/128")
+				own.Flags = unix.IFA_F_NODAD
+				must(t, netlink.AddrAdd(loopback, own))
+				if err := s.sync(t.Context(), dualStack); err == nil || !strings.Contains(err.Error(), "ip6tables") {
 					t.Errorf("with an IPv6 address to capture: %v", err)
 				}
 				restore()

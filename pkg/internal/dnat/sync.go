@@ -60,7 +60,8 @@ func (s *syncer) syncFamily(ctx context.Context, backend Backend, f family, want
 		return err
 	}
 	addresses := capturable(f, wanted.addresses, host.own)
-	if f.optional && len(addresses) == 0 {
+	// A node must not be able to make a host unready by naming a family that the host does not use.
+	if f.optional && (len(addresses) == 0 || !host.door.IsValid()) {
 		if err := s.programs.removeRules(ctx, backend, f); err != nil {
 			return err
 		}

@@ -4,7 +4,6 @@ package kube
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"math"
 	"reflect"
@@ -16,6 +15,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/throttle"
 )
 
 // Object is a pointer to an API type, such as *corev1.Node.
@@ -42,7 +44,7 @@ func Named(name string) Selection { return Selection{Fields: "metadata.name=" + 
 // Unlike an informer it catches up within seconds of the apiserver's return,
 // and says nothing of updates that leave the trimmed value as it was.
 type Mirror[V any] struct {
-	source  cache.ListerWatcher
+	source  *cache.ListWatch
 	example runtime.Object
 	trim    func(Object) V
 	changed func(key string)
@@ -63,16 +65,16 @@ func NewMirror[T Object, L runtime.Object, V any](client Lister[L], selection Se
 	}
 	var example T
 	return &Mirror[V]{
-		source: listThenWatch{&cache.ListWatch{
+		source: &cache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 				return client.List(ctx, narrow(options))
 			},
 			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 				return client.Watch(ctx, narrow(options))
 			},
-		}},
+		},
 		example: example,
-		trim:    func(object Object) V { return trim(object.(T)) }, //nolint:errcheck,forcetypeassert // The reflector passes only T.
+		trim:    func(object Object) V { return trim(object.(T)) },
 		changed: changed,
 		synced:  make(chan struct{}),
 		values:  map[string]V{},
@@ -86,8 +88,21 @@ func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
 
 // Run keeps the mirror current until ctx ends. Call it once.
 func (m *Mirror[V]) Run(ctx context.Context) {
-	cache.NewReflectorWithOptions(m.source, m.example, store[V]{m}, cache.ReflectorOptions{
-		Name:    fmt.Sprintf("%T", m.example),
+	logger := klog.FromContext(ctx).WithValues("kind", reflect.TypeOf(m.example).Elem().Name())
+	repeats := throttle.New(time.Minute, 1)
+	source := *m.source
+	source.ListWithContextFunc = func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+		list, err := m.listTrimmed(ctx)
+		if err != nil && ctx.Err() == nil && repeats.Allow("") {
+			logger.Info("Cannot read from the apiserver; using what is known and trying again", "cause", err)
+		}
+		return list, err
+	}
+	// The reflector would log each of its tries.
+	if !logger.V(2).Enabled() {
+		ctx = klog.NewContext(ctx, klog.Logger{})
+	}
+	cache.NewReflectorWithOptions(listThenWatch{&source}, m.example, store[V]{m}, cache.ReflectorOptions{
 		Backoff: &wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: time.Second, Steps: math.MaxInt32},
 	}).RunWithContext(ctx)
 }
@@ -121,7 +136,7 @@ func (m *Mirror[V]) Snapshot() map[string]V {
 type store[V any] struct{ *Mirror[V] }
 
 func (s store[V]) entry(item any) (string, V) {
-	object := item.(Object) //nolint:errcheck,forcetypeassert // The reflector passes only T.
+	object := item.(Object)
 	return cache.MetaObjectToName(object).String(), s.trim(object)
 }
 
@@ -157,10 +172,10 @@ func (s store[V]) Replace(items []any, _ string) error {
 	values := make(map[string]V, len(items))
 	var differing []string
 	for _, item := range items {
-		key, value := s.entry(item)
-		values[key] = value
-		if !s.holds(key, value) {
-			differing = append(differing, key)
+		entry := item.(*listed[V])
+		values[entry.key] = entry.value
+		if !s.holds(entry.key, entry.value) {
+			differing = append(differing, entry.key)
 		}
 	}
 

@@ -50,7 +50,7 @@ func ParseGreeting(meta link.Meta) Greeting {
 	return Greeting{
 		Replica:  meta["replica"],
 		Info:     meta["info"],
-		Spread:   min(time.Duration(milliseconds)*time.Millisecond, maxSpread), //nolint:gosec // It has 32 bits.
+		Spread:   min(time.Duration(milliseconds)*time.Millisecond, maxSpread),
 		Draining: meta["drain"] == "true",
 	}
 }

@@ -95,7 +95,7 @@ func (p *plan) retry(now time.Time, s situation) time.Duration {
 }
 
 func upTo(limit time.Duration) time.Duration {
-	return rand.N(max(limit, 1)) //nolint:gosec // Jitter is no secret.
+	return rand.N(max(limit, 1))
 }
 
 // serverCertificate tracks how long the certificate that a server showed can

@@ -32,6 +32,9 @@ type Identity interface {
 	Renew(reason string)
 }
 
+// AgentMaxRetry lets a fleet be back within a minute of an outage's end.
+const AgentMaxRetry = 20 * time.Second
+
 // Options configure a Tether. The callbacks may be nil, and must not block.
 type Options struct {
 	Identity Identity

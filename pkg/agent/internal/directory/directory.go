@@ -133,7 +133,7 @@ func (d *Directory) Run(ctx context.Context, changed func(*pki.Info)) {
 }
 
 func jitter(limit time.Duration) time.Duration {
-	return limit/4 + rand.N(limit*3/4) //nolint:gosec // Jitter is no secret.
+	return limit/4 + rand.N(limit*3/4)
 }
 
 // doubt names the reason to read again, if there is one, and the time over

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -45,6 +46,7 @@ type Watcher struct {
 	nodes    *kube.Mirror[node]
 	services *kube.Mirror[Service]
 	ports    latest.Value[*ports.Set]
+	rebuilds atomic.Int64
 }
 
 // NewWatcher returns a watcher with no view yet.
@@ -71,6 +73,9 @@ func (w *Watcher) NodeUID(name string) (string, bool) {
 	return n.UID, ok
 }
 
+// Rebuilds counts the views so far.
+func (w *Watcher) Rebuilds() int64 { return w.rebuilds.Load() }
+
 // Run publishes views until ctx ends.
 func (w *Watcher) Run(ctx context.Context) {
 	var tasks sync.WaitGroup
@@ -93,6 +98,7 @@ func (w *Watcher) Run(ctx context.Context) {
 		if listed == nil || !w.nodes.HasSynced() || !w.services.HasSynced() {
 			continue
 		}
+		w.rebuilds.Add(1)
 		w.Views.Set(newView(w.options, w.nodes.Snapshot(), w.services.Snapshot(), *listed))
 		time.Sleep(rebuildPause)
 	}

@@ -31,8 +31,8 @@ func PortName(port uint16) string { return "port-" + strconv.Itoa(int(port)) }
 func Targets(service cluster.Service) map[uint16]uint16 {
 	targets := map[uint16]uint16{}
 	for _, p := range service.Ports {
-		if port := uint16(p.Port); p.Name == PortName(port) { //nolint:gosec // The apiserver validates ports.
-			targets[port] = uint16(p.TargetPort.IntVal) //nolint:gosec // As above.
+		if port := uint16(p.Port); p.Name == PortName(port) {
+			targets[port] = uint16(p.TargetPort.IntVal)
 		}
 	}
 	return targets
@@ -54,7 +54,7 @@ func (l Layout) Place(listed ports.Set, current map[uint16]uint16) (targets map[
 	for _, port := range listed.HTTPS() {
 		target := current[port]
 		for step := 0; !l.IsTLS(target) && step < Span; step++ {
-			if free := l.FirstTLS + uint16((int(port)+step)%Span); !taken[free] { //nolint:gosec // It is under Span.
+			if free := l.FirstTLS + uint16((int(port)+step)%Span); !taken[free] {
 				target, taken[free] = free, true
 			}
 		}

@@ -27,7 +27,7 @@ func trimEndpoints(slice *discoveryv1.EndpointSlice) []endpoint {
 	if i < 0 {
 		return nil
 	}
-	port := uint16(ptr.Deref(slice.Ports[i].Port, 0)) //nolint:gosec // The apiserver validates ports.
+	port := uint16(ptr.Deref(slice.Ports[i].Port, 0))
 	var endpoints []endpoint
 	for _, listed := range slice.Endpoints {
 		if len(listed.Addresses) == 0 {

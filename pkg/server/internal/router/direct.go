@@ -76,7 +76,7 @@ func (d *directLeg) Write(b []byte) (int, error) {
 func (d *directLeg) Close() error {
 	d.cancel()
 	if <-d.dialed; d.err != nil {
-		return nil //nolint:nilerr // There is nothing to close.
+		return nil // There is nothing to close.
 	}
 	return d.conn.Close()
 }

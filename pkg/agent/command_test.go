@@ -1,0 +1,53 @@
+package agent
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+)
+
+func TestBadFlagsAreNamed(t *testing.T) {
+	for args, want := range map[string]string{
+		"":                                       "--node-name is required",
+		"--node-name=Edge_A":                     `--node-name: "Edge_A" is not a Kubernetes name`,
+		"--node-name=a --max-streams=0":          "--max-streams: 0 is too small",
+		"--node-name=a --buffer-budget=lots":     `"--buffer-budget" flag: want a size`,
+		"--node-name=a --node-addresses=me":      `"me" is not an IP address`,
+		"--node-name=a --server-address=a:99999": "--server-address",
+		"--node-name=a --api-server=http://a":    "--api-server: want host:port",
+		"--node-name=a --kubeconfig=/missing":    "--kubeconfig: stat /missing",
+	} {
+		command := NewCommand()
+		command.SetArgs(append([]string{}, strings.Fields(args)...))
+		if err := command.ExecuteContext(t.Context()); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %q", args, err, want)
+		}
+	}
+}
+
+func TestForbiddenImports(t *testing.T) {
+	tooling := []string{"testing", "go.uber.org/goleak", "pgregory.net/rapid", "culvert.dev/culvert/test", "github.com/google/go-containerregistry"}
+	for _, rule := range []struct {
+		root, why string
+		forbidden []string
+	}{
+		{"cmd/culvert-agent", "edge devices are small and may be stolen", []string{
+			"culvert.dev/culvert/pkg/server", "culvert.dev/culvert/pkg/internal/pki/authority", "culvert.dev/culvert/pkg/internal/door",
+			"github.com/coreos/go-iptables", "github.com/miekg/dns", "github.com/vishvananda/netlink",
+		}},
+		{"pkg/link", "the link knows nothing of Kubernetes", []string{"k8s.io", "sigs.k8s.io", "culvert.dev/culvert/pkg/internal"}},
+		{"cmd/...", "programs link no test code", tooling},
+	} {
+		listing, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "culvert.dev/culvert/"+rule.root).Output()
+		if err != nil {
+			t.Fatalf("listing the imports of %s: %v", rule.root, err)
+		}
+		for imported := range strings.FieldsSeq(string(listing)) {
+			for _, forbidden := range rule.forbidden {
+				if strings.HasPrefix(imported+"/", forbidden+"/") {
+					t.Errorf("%s imports %s, but %s", rule.root, imported, rule.why)
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,97 @@
+package directory
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/pkitest"
+	"culvert.dev/culvert/pkg/internal/tether"
+)
+
+type api struct {
+	corev1client.ConfigMapInterface
+	mu    sync.Mutex
+	data  map[string]string
+	reads int
+}
+
+func (a *api) Get(context.Context, string, metav1.GetOptions) (*corev1.ConfigMap, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.reads++; a.data == nil {
+		return nil, errors.New("no route to host")
+	}
+	return &corev1.ConfigMap{Data: a.data}, nil
+}
+
+func (a *api) publish(trust *pki.Trust, addresses string) (revision string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.data = trust.InfoData()
+	a.data[pki.InfoAddressesKey] = addresses
+	info, _ := pki.ParseInfo(a.data)
+	return info.Revision
+}
+
+// readsIn returns how often the ConfigMap is read in the time to come.
+func (a *api) readsIn(span time.Duration) int {
+	a.mu.Lock()
+	a.reads = 0
+	a.mu.Unlock()
+	time.Sleep(span)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.reads
+}
+
+func TestDirectory(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		trust, server, dir := pkitest.New(t).Trust(), &api{}, t.TempDir()
+		directory := New(t.Context(), server, dir)
+		go directory.Run(t.Context(), func(*pki.Info) {})
+		expect := func(d *Directory, want string) {
+			t.Helper()
+			if got := fmt.Sprint(d.Addresses()); !strings.Contains(got, want) {
+				t.Errorf("got %s, want %s", got, want)
+			}
+		}
+
+		time.Sleep(time.Hour)
+		expect(directory, "set the chart's agent.apiServer")
+		revision := server.publish(trust, "one\nquic://later\n")
+		time.Sleep(maxFirstPause)
+		expect(directory, "[one:10262]")
+
+		directory.Greeted(tether.Greeting{Info: revision})
+		synctest.Wait()
+		if reads := server.readsIn(24 * time.Hour); reads != 0 {
+			t.Errorf("a linked agent read %d times in a day", reads)
+		}
+
+		directory.Greeted(tether.Greeting{Info: server.publish(trust, "two")})
+		if reads := server.readsIn(time.Hour); reads != 1 {
+			t.Errorf("a change took %d reads", reads)
+		}
+		expect(directory, "[two:10262]")
+
+		directory.Unlinked()
+		if reads := server.readsIn(time.Hour); reads > 60 {
+			t.Errorf("an unlinked agent read %d times in an hour", reads)
+		}
+		server.publish(trust, "three:443")
+		time.Sleep(maxPause)
+		expect(directory, "[three:443]")
+		expect(New(t.Context(), &api{}, dir), "[three:443]")
+	})
+}

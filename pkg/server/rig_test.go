@@ -1,0 +1,252 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/time/rate"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes/fake"
+	"k8s.io/client-go/tools/record"
+
+	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/pkitest"
+	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+	"culvert.dev/culvert/pkg/link"
+	"culvert.dev/culvert/pkg/server/internal/agents"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/server/internal/linkport"
+	"culvert.dev/culvert/pkg/server/internal/replicas"
+	"culvert.dev/culvert/pkg/server/internal/report"
+	"culvert.dev/culvert/pkg/server/internal/router"
+)
+
+const kubeletPort = 10250
+
+// rig joins replicas and agents over loopback with real TLS and no apiserver.
+type rig struct {
+	*testing.T
+	ca       *pkitest.CA
+	view     latest.Value[*cluster.View]
+	replicas []*replica
+}
+
+type replica struct {
+	id       string
+	address  netip.AddrPort
+	identity *identity
+	agents   *agents.Registry
+	mesh     *replicas.Mesh
+	router   *router.Router
+	draining atomic.Bool
+}
+
+// identity stands in for a pki.Holder.
+type identity struct {
+	credentials latest.Value[pki.Credentials]
+	renewals    atomic.Int32
+}
+
+func newIdentity(credentials pki.Credentials) *identity {
+	i := &identity{}
+	i.credentials.Set(credentials)
+	return i
+}
+
+func (i *identity) Current() *tls.Certificate { return i.credentials.Get().Current() }
+func (i *identity) Trust() *pki.Trust         { return i.credentials.Get().Trust() }
+func (i *identity) Waiting() error            { return nil }
+func (i *identity) Renew(string)              { i.renewals.Add(1) }
+
+func (i *identity) Changed() <-chan struct{} {
+	_, changed := i.credentials.Watch()
+	return changed
+}
+
+func edge(name, address string) route.Node {
+	return route.Node{Name: name, UID: "uid-" + name, Edge: true, Addresses: []netip.Addr{netip.MustParseAddr(address)}}
+}
+
+// newRig starts a replica for each ID, with edge nodes a and b, and node
+// "stolen" revoked. It returns once the replicas have found each other.
+func newRig(t *testing.T, ids ...string) *rig {
+	r := &rig{T: t, ca: pkitest.New(t)}
+	r.setNodes(edge("a", "192.168.1.1"), edge("b", "192.168.1.2"), edge("stolen", "192.168.1.3"))
+	api := fake.NewSimpleClientset()
+	listeners := make([]net.Listener, len(ids))
+	for i, id := range ids {
+		var err error
+		if listeners[i], err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
+			t.Fatal(err)
+		}
+		api.Tracker().Add(&discoveryv1.EndpointSlice{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: id, Labels: map[string]string{discoveryv1.LabelServiceName: cluster.LinkService}},
+			Ports:      []discoveryv1.EndpointPort{{Name: new(cluster.LinkPort), Port: new(int32(listeners[i].Addr().(*net.TCPAddr).Port))}},
+			Endpoints:  []discoveryv1.Endpoint{{Addresses: []string{"127.0.0.1"}, NodeName: new(id)}},
+		})
+	}
+	for i, id := range ids {
+		r.replicas = append(r.replicas, r.startReplica(id, listeners[i], api))
+	}
+	for _, each := range r.replicas {
+		r.await("the replicas to link", func() bool { return len(each.mesh.Serving()) == len(ids)-1 })
+	}
+	return r
+}
+
+func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset) *replica {
+	p := &replica{id: id, address: listener.Addr().(*net.TCPAddr).AddrPort(), identity: newIdentity(r.ca.Credentials(pki.Server, id, ""))}
+	reporter := report.New(r.Context(), prometheus.NewRegistry(), &record.FakeRecorder{}, nil)
+	var guests *replicas.Host
+	p.agents = agents.NewRegistry(agents.Options{
+		NodeUID: func(name string) (string, bool) {
+			if node := r.view.Get().Table.Node(name); node != nil {
+				return node.UID, true
+			}
+			return "", false
+		},
+		Revoked: []string{"stolen"},
+		Changed: func(_, node string, _ error) { guests.Announce(node) },
+	})
+	guests = replicas.NewHost(p.agents, nil)
+	p.mesh = replicas.NewMesh(replicas.Options{
+		Endpoints: api.DiscoveryV1().EndpointSlices("ns"),
+		Self:      id,
+		IsSelf:    func(endpoint netip.AddrPort) bool { return endpoint == p.address },
+		Identity:  p.identity,
+	})
+	p.router = router.New(router.Options{View: r.view.Get, Local: p.agents.Get, Remote: p.mesh.Locate, Reporter: reporter})
+	port := &linkport.Port{
+		TLS: pki.ServerTLS(p.identity), Agents: p.agents, Replicas: guests, Relay: p.mesh.Relay,
+		Greeting: p.greeting, Unable: func() error { return nil },
+		Handshakes: rate.NewLimiter(rate.Inf, 1), HandshakeTimeout: time.Minute, MaxHeaderBytes: 1 << 16, Reporter: reporter,
+	}
+	r.run(p.mesh.Run)
+	r.run(func(ctx context.Context) { port.Serve(ctx, listener) })
+	r.Cleanup(p.agents.Close)
+	r.Cleanup(guests.Close)
+	return p
+}
+
+func (p *replica) greeting() tether.Greeting {
+	return tether.Greeting{Replica: p.id, Draining: p.draining.Load()}
+}
+
+func (r *rig) run(task func(context.Context)) {
+	var running sync.WaitGroup
+	running.Go(func() { task(r.Context()) })
+	r.Cleanup(running.Wait)
+}
+
+func (r *rig) setNodes(nodes ...route.Node) {
+	listed, _ := ports.Parse(nil, kubeletPort)
+	view := &cluster.View{Table: route.NewTable(nodes, func(netip.Addr) bool { return false }), Ports: listed}
+	r.view.Set(view)
+	for _, each := range r.replicas {
+		each.router.Recheck(view)
+		each.agents.RecheckNodes()
+	}
+}
+
+func (r *rig) await(what string, done func() bool) {
+	r.Helper()
+	if wait.PollUntilContextTimeout(r.Context(), 5*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) { return done(), nil }) != nil {
+		r.Fatalf("gave up waiting for %s", what)
+	}
+}
+
+type agent struct {
+	*tether.Tether
+	identity *identity
+	target   latest.Value[*replica]
+}
+
+// startAgent runs an agent whose streams say its name and then echo.
+func (r *rig) startAgent(name string, credentials pki.Credentials, at *replica) *agent {
+	a := &agent{identity: newIdentity(credentials)}
+	a.target.Set(at)
+	a.Tether = tether.New(tether.Options{
+		Identity: a.identity,
+		Addresses: func() ([]uplink.Address, error) {
+			address, err := tether.ParseAddress(a.target.Get().address.String())
+			return []uplink.Address{address}, err
+		},
+		Dialer:   &uplink.Dialer{},
+		MaxRetry: 200 * time.Millisecond,
+		Link: link.Config{OnStream: func(_ *link.Session, stream *link.Stream) {
+			defer stream.Close()
+			io.WriteString(stream, name)
+			io.Copy(stream, stream)
+		}},
+	})
+	r.run(a.Run)
+	return a
+}
+
+func (r *rig) linkAgent(name string, at *replica) *agent {
+	a := r.startAgent(name, r.ca.Credentials(pki.Agent, name, "uid-"+name), at)
+	for _, each := range r.replicas {
+		r.await(name+" to be known at "+each.id, func() bool {
+			session, _ := each.router.Locate(name)
+			_, err := a.Linked()
+			return session != nil && err == nil
+		})
+	}
+	return a
+}
+
+func (r *rig) tryOpen(at *replica, kind door.Kind, host string, port uint16) (door.Path, error) {
+	path, err := at.router.Open(r.Context(), door.Request{Door: kind, Host: host, Port: port})
+	if err != nil {
+		return nil, err
+	}
+	r.Cleanup(func() { path.Close() })
+	return path, path.Ready(r.Context())
+}
+
+// open connects to host's kubelet, and checks that the wanted node answers.
+func (r *rig) open(at *replica, host, want string) door.Path {
+	r.Helper()
+	path, err := r.tryOpen(at, door.Connect, host, kubeletPort)
+	if err == nil {
+		err = expect(path, want)
+	}
+	if err != nil {
+		r.Fatalf("%s through %s: %v", host, at.id, err)
+	}
+	return path
+}
+
+func expect(from io.Reader, want string) error {
+	got := make([]byte, len(want))
+	if _, err := io.ReadFull(from, got); err != nil {
+		return err
+	}
+	if string(got) != want {
+		return errors.New("read " + string(got) + ", want " + want)
+	}
+	return nil
+}
+
+func echo(path door.Path) error {
+	if _, err := io.WriteString(path, "ping"); err != nil {
+		return err
+	}
+	return expect(path, "ping")
+}
