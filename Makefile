@@ -1,6 +1,6 @@
 VERSION ?= $(shell sed -n 's/^appVersion: *"\{0,1\}\([^"]*\).*/\1/p' charts/culvert/Chart.yaml)
 # RUN selects end-to-end tests, as go test's -run does.
-RUN ?= .
+RUN ?=
 
 export PATH := $(shell hack/tools.sh path)
 IS_ROOT := $(filter 0,$(shell id -u))
@@ -37,7 +37,7 @@ test-e2e: e2e-tools images ## Run the end-to-end tests; RUN=pattern selects some
 	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' ./test/e2e
 
 test-long: e2e-tools images ## Run the end-to-end scenarios that take minutes each (root)
-	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' ./test/e2e
+	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' -p 1 ./test/e2e ./pkg/internal/pki/authority
 
 lint: ## Run go vet and golangci-lint on every module
 	@hack/tools.sh lint

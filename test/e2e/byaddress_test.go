@@ -35,7 +35,7 @@ func TestByAddress(t *testing.T) {
 	t.Run("from a pod on the server's host", func(t *testing.T) {
 		for _, address := range []netip.Addr{edge.IPv4(), edge.IPv6()} {
 			// Only a kubelet answers plain HTTP on its TLS port like this.
-			answer := kubectl(t, "exec", lab.PodOn(lab.Cloud1), "--", "sh", "-c", `wget -T 10 -O- "http://$0/" 2>&1; true`, at(address, kubeletPort))
+			answer := kubectl(t, "exec", lab.PodOn(lab.Cloud1), "--", "sh", "-c", `timeout 20 wget -O- "http://$0/" 2>&1; true`, at(address, kubeletPort))
 			check(t, contains(answer, "400 Bad Request"))
 		}
 	})

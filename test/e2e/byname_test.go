@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"culvert.dev/culvert/test/lab"
@@ -25,6 +27,7 @@ func TestByName(t *testing.T) {
 	restoreAPIServer(t)
 	undo(t, func(context.Context) error { return os.WriteFile(hostsFile, []byte(lab.DefaultHostsFile), 0o644) })
 	check(t, os.WriteFile(hostsFile, []byte(lab.DefaultHostsFile+"127.0.1.1 cloud-1\n"), 0o644))
+	addClusterDNS(t)
 	byName(t)
 	tunnel := serviceIP(t, "culvert")
 
@@ -96,6 +99,29 @@ func TestByName(t *testing.T) {
 		refusedAtOnce(t, lab.EdgeC, func() error { return tryLogs(t, lab.EdgeC) })
 		reach(t, lab.EdgeB)
 	})
+}
+
+// addClusterDNS makes Service kube-dns lead to the router, where serveUpstreamDNS listens.
+func addClusterDNS(t *testing.T) {
+	t.Helper()
+	const name = "kube-dns"
+	services, endpoints := cluster.Client.CoreV1().Services(metav1.NamespaceSystem), cluster.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceSystem)
+	service, err := services.Create(t.Context(), &corev1.Service{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec:       corev1.ServiceSpec{Ports: []corev1.ServicePort{{Name: "dns", Protocol: corev1.ProtocolUDP, Port: 53}}},
+	}, metav1.CreateOptions{})
+	check(t, err)
+	undo(t, func(ctx context.Context) error {
+		return errors.Join(endpoints.Delete(ctx, name, metav1.DeleteOptions{}), services.Delete(ctx, name, metav1.DeleteOptions{}))
+	})
+	port := service.Spec.Ports[0]
+	_, err = endpoints.Create(t.Context(), &discoveryv1.EndpointSlice{
+		ObjectMeta:  metav1.ObjectMeta{Name: name, Labels: map[string]string{discoveryv1.LabelServiceName: name}},
+		AddressType: discoveryv1.AddressTypeIPv4,
+		Endpoints:   []discoveryv1.Endpoint{{Addresses: []string{cluster.Router().IPv4().String()}}},
+		Ports:       []discoveryv1.EndpointPort{{Name: &port.Name, Protocol: &port.Protocol, Port: &port.Port}},
+	}, metav1.CreateOptions{})
+	check(t, err)
 }
 
 // The apiserver's host is no node, so no Service address works there. A load

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -40,13 +41,14 @@ func undo(t *testing.T, f func(ctx context.Context) error) {
 }
 
 // explained holds the top-level tests whose failure already has its diagnostics.
-var explained = map[string]bool{}
+var explained sync.Map
 
 func explainFailure(t *testing.T) {
 	t.Cleanup(func() {
-		if top, _, _ := strings.Cut(t.Name(), "/"); t.Failed() && !explained[top] {
-			explained[top] = true
-			t.Log(diagnostics())
+		if top, _, _ := strings.Cut(t.Name(), "/"); t.Failed() {
+			if _, done := explained.LoadOrStore(top, true); !done {
+				t.Log(diagnostics())
+			}
 		}
 	})
 }
@@ -57,7 +59,7 @@ func diagnostics() string {
 	var out strings.Builder
 	for _, args := range [][]string{
 		{"get", "nodes,pods,csr", "--all-namespaces", "-o", "wide"},
-		{"get", "events", "--all-namespaces", "--field-selector=type=Warning", "--sort-by=.lastTimestamp"},
+		{"get", "events", "--all-namespaces", "--field-selector=type=Warning,reason!=CgroupV1", "--sort-by=.lastTimestamp"},
 	} {
 		text, _ := cluster.Kubectl(ctx, args...).CombinedOutput()
 		fmt.Fprintf(&out, "--- kubectl %s\n%s\n", strings.Join(args, " "), lab.Tail(string(text), 40))

@@ -91,7 +91,7 @@ func (l *Lab) startControlPlane(ctx context.Context, n *Node, a APIServer) error
 	if err := l.Router().IP(ctx, fmt.Sprintf("route add %s via %s", v6, n.IPv6())); err != nil {
 		return err
 	}
-	if err := errors.Join(l.holdEndpoint(ctx), n.boot(ctx)); err != nil {
+	if err := errors.Join(l.holdEndpoint(ctx, true), n.boot(ctx)); err != nil {
 		return err
 	}
 	if err := n.Start("etcd", "etcd", etcdFlags("/var/lib/etcd")...); err != nil {
@@ -118,16 +118,38 @@ func (l *Lab) startControlPlane(ctx context.Context, n *Node, a APIServer) error
 // holdEndpoint makes new connections to the control-plane endpoint wait, as a
 // load balancer might. Only the cluster's own daemons use that address. Refused
 // instead, they would back off for up to a minute after each apiserver restart.
-func (l *Lab) holdEndpoint(ctx context.Context) error {
+//
+// A kubelet that waits for the API starts no static pod, so the apiserver's own
+// can be spared. It is the only one to use IPv6 from that host.
+func (l *Lab) holdEndpoint(ctx context.Context, spareKubelet bool) error {
 	v4, v6 := Cloud.Address(endpointNumber)
-	return l.ControlPlane().NFT(ctx, fmt.Sprintf(`table inet endpoint { chain hold {
-		type filter hook input priority filter
-		ip daddr %s tcp flags syn drop
-		ip6 daddr %s tcp flags syn drop
-	}; }`, v4, v6))
+	commands := []string{
+		"add table inet endpoint",
+		"add chain inet endpoint hold { type filter hook input priority filter; }",
+		"flush chain inet endpoint hold",
+		fmt.Sprintf("add rule inet endpoint hold ip daddr %s tcp flags syn drop", v4),
+		fmt.Sprintf("add rule inet endpoint hold ip6 daddr %s tcp flags syn drop", v6),
+	}
+	if spareKubelet {
+		commands = append(commands, `insert rule inet endpoint hold iifname "lo" meta nfproto ipv6 accept`)
+	}
+	return l.ControlPlane().NFT(ctx, commands...)
 }
 
 func (l *Lab) awaitAPIServer(ctx context.Context) error {
+	if !l.bare() {
+		if err := Await(ctx, "the apiserver's pod", func(context.Context) error {
+			if pids, err := l.Node(Cloud1).Processes("kube-apiserver"); err != nil || len(pids) > 0 {
+				return err
+			}
+			return errors.New("the kubelet has not started it")
+		}); err != nil {
+			return err
+		}
+		if err := l.holdEndpoint(ctx, false); err != nil {
+			return err
+		}
+	}
 	if err := Await(ctx, "the apiserver", func(ctx context.Context) error {
 		return l.Client.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Timeout(5 * time.Second).Do(ctx).Error()
 	}); err != nil {
@@ -165,7 +187,7 @@ func (l *Lab) StopAPIServer(ctx context.Context) error {
 	if l.bare() {
 		return h.Stop(ctx, "kube-apiserver")
 	}
-	if err := l.holdEndpoint(ctx); err != nil {
+	if err := l.holdEndpoint(ctx, true); err != nil {
 		return err
 	}
 	if err := os.Remove(l.apiServerManifest()); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -195,7 +217,7 @@ func (l *Lab) writeAPIServerPod(a APIServer) error {
 	pod.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}
 	pod.Namespace = metav1.NamespaceSystem
 	pod.Annotations = map[string]string{"started": strconv.FormatInt(time.Now().UnixNano(), 10)} // a new pod each time
-	pod.Spec.HostNetwork, pod.Spec.DNSPolicy = true, corev1.DNSDefault
+	pod.Spec.HostNetwork = true
 	if a.DNS != nil {
 		pod.Spec.DNSPolicy, pod.Spec.DNSConfig = corev1.DNSNone, a.DNS
 	}

@@ -38,18 +38,30 @@ func (h *Host) detach(name string, cmd *exec.Cmd) error {
 	return os.WriteFile(h.Path(name+".daemon"), []byte(identity), 0o600)
 }
 
+// PID returns the process ID of a daemon that Start started on a plain host.
+func (h *Host) PID(name string) (int, error) {
+	pid, _, err := h.daemon(name)
+	return pid, err
+}
+
+func (h *Host) daemon(name string) (pid int, started string, err error) {
+	identity, err := os.ReadFile(h.Path(name + ".daemon"))
+	if err == nil {
+		_, err = fmt.Sscan(string(identity), &pid, &started)
+	}
+	if err != nil {
+		return 0, "", fmt.Errorf("reading the PID of %s: %w", name, err)
+	}
+	return pid, started, nil
+}
+
 // Stop kills a daemon that Start started, if it still runs.
 func (h *Host) Stop(ctx context.Context, name string) error {
-	identity, err := os.ReadFile(h.Path(name + ".daemon"))
+	pid, started, err := h.daemon(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
-	}
-	var pid int
-	var started string
-	if _, err := fmt.Sscan(string(identity), &pid, &started); err != nil {
-		return fmt.Errorf("reading the PID of %s: %w", name, err)
 	}
 	// On a node the daemon is nsenter's child. It goes first, so that nsenter
 	// reaps it, and nsenter's end shows that its ports are free.

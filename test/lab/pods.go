@@ -31,6 +31,7 @@ func BusyboxPod(name, node string, command ...string) *corev1.Pod {
 		ObjectMeta: metav1.ObjectMeta{Name: name, Namespace: metav1.NamespaceDefault},
 		Spec: corev1.PodSpec{
 			NodeName:                      node,
+			DNSPolicy:                     corev1.DNSDefault, // The lab has no cluster DNS.
 			Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
 			AutomountServiceAccountToken:  new(false),
 			TerminationGracePeriodSeconds: new(int64(0)),

@@ -81,6 +81,9 @@ func (s Site) ForgetIdle(after time.Duration) error {
 	return s.Sysctl("netfilter/nf_conntrack_tcp_timeout_established", strconv.Itoa(int(after.Seconds())))
 }
 
+// renumberOffset leads from a site's first public address to its second.
+const renumberOffset = 150
+
 // Renumber gives the site a new public IPv4 address and drops every translation.
 // A second call brings the first address back.
 func (s Site) Renumber(ctx context.Context) error {
@@ -90,7 +93,7 @@ func (s Site) Renumber(ctx context.Context) error {
 	}
 	next, _ := WAN.Address(r.Number)
 	if next == r.IPv4 {
-		next, _ = WAN.Address(r.Number + 150)
+		next, _ = WAN.Address(r.Number + renumberOffset)
 	}
 	if err := s.replaceAddress(ctx, next); err != nil {
 		return err
