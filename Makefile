@@ -34,7 +34,7 @@ test-unit: ## Run the unit tests with the race detector
 	cd test/bench && go test ./...
 
 test-e2e: e2e-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
-	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' ./test/e2e
+	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' -p 1 ./test/e2e ./test/lab
 
 test-long: e2e-tools images ## Run the end-to-end scenarios that take minutes each (root)
 	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' -p 1 ./test/e2e ./pkg/internal/pki/authority

@@ -146,7 +146,7 @@ need_nginx() {
 
 image_packages=(iptables ca-certificates)
 lab_packages=("${image_packages[@]}" iproute2 nftables conntrack ipset util-linux busybox-static containerd runc containernetworking-plugins)
-test_packages=(gcc libc6-dev systemd) # the race detector; checking the agent's unit file
+test_packages=(curl gcc libc6-dev systemd) # the race detector; checking the agent's unit file
 
 main() {
 	local group

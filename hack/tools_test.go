@@ -1,0 +1,47 @@
+package hack_test
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"culvert.dev/culvert/test/prereq"
+)
+
+func TestDownloadsMustMatchTheirChecksum(t *testing.T) {
+	prereq.Tools(t, "bash", "curl", "tar", "sha256sum")
+	mirror := t.TempDir()
+	archive := filepath.Join(mirror, "tool.tar.gz")
+	if out, err := exec.Command("tar", "-czf", archive, "tools.sh").CombinedOutput(); err != nil {
+		t.Fatal(err, string(out))
+	}
+	content, err := os.ReadFile(archive)
+	if err != nil {
+		t.Fatal(err)
+	}
+	right, wrong := fmt.Sprintf("%x", sha256.Sum256(content)), strings.Repeat("0", 64)
+
+	for name, c := range map[string]struct{ checksums, complaint string }{
+		"alone":        {right, ""},
+		"among others": {wrong + "  tool.zip\n" + right + "  tool.tar.gz\n", ""},
+		"wrong":        {wrong + "  tool.tar.gz\n", "does not match"},
+		"absent":       {right + "  tool.zip\n", "has no checksum"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			checksums, folder := filepath.Join(t.TempDir(), "sums"), filepath.Join(t.TempDir(), "tool")
+			if err := os.WriteFile(checksums, []byte(c.checksums), 0o600); err != nil {
+				t.Fatal(err)
+			}
+			out, err := exec.Command("bash", "-c", `source ./tools.sh; packages() { :; }; from_publisher "$@"`,
+				"test", folder, "file://"+archive, "file://"+checksums).CombinedOutput()
+			_, missing := os.Stat(filepath.Join(folder, "tools.sh"))
+			if good := c.complaint == ""; (err == nil) != good || (missing == nil) != good || !strings.Contains(string(out), c.complaint) {
+				t.Errorf("exit: %v; unpacked: %v; it said:\n%s", err, missing == nil, out)
+			}
+		})
+	}
+}
