@@ -4,4 +4,4 @@ package local
 
 import "syscall"
 
-func pickPortLate(string, string, syscall.RawConn) error { return nil }
+func tuneSocket(string, string, syscall.RawConn) error { return nil }

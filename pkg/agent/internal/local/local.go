@@ -119,7 +119,7 @@ func (n *Node) dial(ctx context.Context, port uint16, loopback bool) (net.Conn, 
 func dialFirst(ctx context.Context, addresses []netip.Addr, port uint16) (conn net.Conn, stale bool, err error) {
 	for _, address := range addresses {
 		// Binding to the target makes the kernel refuse another machine's address.
-		dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: address.AsSlice()}, KeepAlive: -1, Control: pickPortLate}
+		dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: address.AsSlice()}, KeepAlive: -1, Control: tuneSocket}
 		conn, dialErr := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(address, port).String())
 		switch {
 		case dialErr == nil:
