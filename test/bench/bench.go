@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"culvert.dev/culvert/test/bench/internal/report"
 	"culvert.dev/culvert/test/bench/internal/testbed"
@@ -40,6 +41,13 @@ func newBench(ctx context.Context, o options) (*bench, error) {
 	err := b.buildPrograms(ctx)
 	if err != nil {
 		return nil, err
+	}
+	for _, c := range b.contenders {
+		for _, p := range c.programs {
+			if err := evict(b.program(p.name)); err != nil {
+				return nil, err
+			}
+		}
 	}
 	if b.dir, err = os.MkdirTemp("", "culvert-bench-"); err != nil {
 		return nil, err
@@ -75,6 +83,16 @@ func (b *bench) buildPrograms(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// evict drops a file from the page cache. How much of a program counts as
+// resident depends on how its pages got there, so all are read anew from disk.
+func evict(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED), file.Close())
 }
 
 // newSite returns a site with addresses that no other has. The caller closes it.

@@ -70,6 +70,9 @@ func (c *controlPlane) install(ctx context.Context, b *bench) (err error) {
 	if err != nil {
 		return err
 	}
+	// Else each new site would change the published addresses, and every agent
+	// would fetch them, as if control-plane hosts came and went all day.
+	flags = append(flags, "--server-address="+c.leader.CloudIP.String())
 	server, err := c.leader.Start(c.leader.Cloud, "server", b.program("culvert-server"), flags...)
 	if err != nil {
 		return err

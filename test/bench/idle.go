@@ -22,6 +22,7 @@ func measureIdle(ctx context.Context, b *bench) ([]*report.Row, error) {
 	b.settled()
 
 	memory := report.NewRow("Idle agent: resident memory", "MiB", report.AtMost(1, konnectivity))
+	private := report.NewRow("Idle agent: the same without its program file", "MiB")
 	traffic := report.NewRow("Idle agent: IPv4 packets, both ways", "MB a day", report.AtMost(1))
 	err = tunnels.together(func(t *tunnel) error {
 		if err := testbed.Sleep(ctx, startUpTraffic); err != nil {
@@ -37,11 +38,14 @@ func measureIdle(ctx context.Context, b *bench) ([]*report.Row, error) {
 		traffic.Add(t.name, float64(after-before)/1e6/time.Since(start).Hours()*24)
 		resident, residentErr := t.agent.Resident()
 		memory.Add(t.name, mebibytes(resident))
+		anonymous, anonymousErr := t.agent.Anonymous()
+		private.Add(t.name, mebibytes(anonymous))
 		// A tunnel that had lost its link would look cheap.
-		return errors.Join(beforeErr, afterErr, residentErr, tryShell(ctx, t, openLimit), b.profile(ctx, t, heapProfile, "heap idle")())
+		return errors.Join(beforeErr, afterErr, residentErr, anonymousErr,
+			tryShell(ctx, t, openLimit), b.profile(ctx, t, heapProfile, "heap idle")())
 	})
 	if err != nil {
 		return nil, err
 	}
-	return []*report.Row{memory, traffic}, nil
+	return []*report.Row{memory, private, traffic}, nil
 }

@@ -45,6 +45,7 @@ func sections() []section {
 		{name: "open", measure: measureOpens},
 		{name: "stalled", measure: measureStalledReaders},
 		{name: "idle", measure: measureIdle, background: true},
+		{name: "fleet", measure: measureFleet, ownCluster: true},
 		{name: "exec", measure: measureExec, ownCluster: true},
 	}
 }

@@ -17,6 +17,7 @@ import (
 
 	"culvert.dev/culvert/test/bench/internal/plain"
 	"culvert.dev/culvert/test/bench/internal/report"
+	"culvert.dev/culvert/test/fleet"
 )
 
 const (
@@ -45,10 +46,12 @@ func contenders() []contender {
 		{report.Subject, []program{
 			{"culvert-server", ".", "./cmd/culvert-server"},
 			{"culvert-agent", ".", "./cmd/culvert-agent"},
+			{fleet.Simulator, ".", fleet.SimulatorPackage},
 		}, startCulvert},
 		{konnectivity, []program{
 			{"bench/konnectivity-server", "test/bench", "sigs.k8s.io/apiserver-network-proxy/cmd/server"},
 			{"bench/konnectivity-agent", "test/bench", "sigs.k8s.io/apiserver-network-proxy/cmd/agent"},
+			{"bench/konnectivity-fleet", "test/bench", "./peers/konnectivityfleet"},
 		}, startKonnectivity},
 		plainPeer(remotedialer),
 		plainPeer(yamux),

@@ -83,6 +83,10 @@ func (p *Process) CPU() (time.Duration, error) {
 // Resident returns the process's resident memory in bytes.
 func (p *Process) Resident() (int64, error) { return p.memory("VmRSS:") }
 
+// Anonymous returns the part of Resident that is not the program's file, and
+// that the kernel therefore cannot drop.
+func (p *Process) Anonymous() (int64, error) { return p.memory("RssAnon:") }
+
 // PeakResident returns the most resident memory that the process ever had.
 func (p *Process) PeakResident() (int64, error) { return p.memory("VmHWM:") }
 
