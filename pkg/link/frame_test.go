@@ -56,14 +56,17 @@ func violations() map[string][]byte {
 	}
 }
 
-func TestViolationEndsTheSession(t *testing.T) {
+func TestViolationEndsThatSessionOnly(t *testing.T) {
 	for name, frames := range violations() {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				s, peer := connectToScript(t, &Config{OnStream: holdStream})
+				bystander := newPair(t).over(t, &path{})
+				near, far := bystander.open(t)
+				s, peer := connectToScript(t, &Config{Budget: bystander.serverConfig.Budget, OnStream: holdStream})
 				must(peer.Write(frames))
 				synctest.Wait()
 				wantCode(t, s.Err(), CodeProtocol)
+				wantTransfer(t, far, near, 1<<20)
 			})
 		})
 	}
