@@ -20,11 +20,13 @@ const (
 	// lossMemory is how long a retransmission marks the path as lossy.
 	lossMemory = 3 * time.Second
 	// boostGain is the room given above the measured need while looking for the
-	// path's rate, and on a lossy path, where each loss holds up acknowledgements
-	// for a round trip or two although the path could carry on.
+	// path's rate at first.
 	boostGain = 2.5
 	// regainGain is the same for a path that has become faster.
 	regainGain = 1.5
+	// lossGain is the same for a lossy path, where each loss holds up
+	// acknowledgements for a round trip or two although the path could carry on.
+	lossGain = 3
 
 	never = time.Duration(math.MaxInt64)
 )
@@ -52,6 +54,7 @@ type pacer struct {
 	congested  int     // consecutive rounds with a long queue
 	drainTo    int     // if not zero, bulk data waits until less than this is in flight
 	measuring  bool    // this round sets base
+	lossy      bool
 	lossyUntil time.Duration
 }
 
@@ -99,11 +102,14 @@ func (p *pacer) allows(inFlight int) bool {
 
 // quantum is how much bulk data to send at once: what a keystroke may wait behind.
 func (p *pacer) quantum() int {
-	span := 4 * quantumTime
-	if p.smoothed == 0 {
-		span = 16 * quantumTime
+	parts := max(4, int((p.base.roundTrip+p.target())/quantumTime))
+	switch {
+	case p.smoothed == 0:
+		parts = 16
+	case p.lossy: // Repairs delay a keystroke far more, so save on headers instead.
+		parts = min(parts, 20)
 	}
-	return max(minQuantum, min(int(int64(p.limit)*int64(quantumTime)/int64(max(p.base.roundTrip+p.target(), span))), maxQuantum))
+	return max(minQuantum, min(p.limit/parts, maxQuantum))
 }
 
 // sawLoss records that TCP had to retransmit. That matters only if its repair
@@ -143,29 +149,29 @@ func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) bool
 		return false
 	}
 	quickest := quicker(p.this.quickest, p.last.quickest)
+	p.lossy = now < p.lossyUntil
 	if !p.measuring {
-		p.adjust(quickest, now)
+		p.adjust(quickest)
 	}
 	p.trackBase(quickest, now)
 	p.last, p.this, p.roundEnd = p.this, newRound(), end
 	return true
 }
 
-func (p *pacer) adjust(quickest delays, now time.Duration) {
+func (p *pacer) adjust(quickest delays) {
 	queue := max(0, quickest.outward-p.base.outward)
 	returning := max(0, quickest.roundTrip-p.base.roundTrip-queue)
 	need := p.need(max(p.this.rate, p.last.rate), p.base.roundTrip)
-	lossy := now < p.lossyUntil
-	if lossy {
+	if p.lossy {
 		// Acknowledgements that were held up together overstate the rate.
-		need = max(need, boostGain*p.need(min(p.this.rate, p.last.rate), p.base.roundTrip))
+		need = max(need, lossGain*p.need(min(p.this.rate, p.last.rate), p.base.roundTrip))
 	}
 	limit, hungry, congested := float64(p.limit), 0, 0
-	if queue > 4*p.target() && !lossy {
+	if queue > 4*p.target() && !p.lossy {
 		congested = p.congested + 1
 	}
 	switch {
-	case p.this.limited && returning > p.target()/2 && !lossy:
+	case p.this.limited && returning > p.target()/2 && !p.lossy:
 		// Acknowledgements queue behind the peer's data and come in clumps, so our
 		// queue runs empty however long it is on average. Steer by the average,
 		// with room for the clumps.
@@ -194,7 +200,7 @@ func (p *pacer) adjust(quickest delays, now time.Duration) {
 // is then a longer path or someone else's queue, and would starve the link.
 func (p *pacer) trackBase(quickest delays, now time.Duration) {
 	if p.measuring {
-		if now < p.lossyUntil { // A repair may have held up the whole round.
+		if p.lossy { // A repair may have held up the whole round.
 			quickest = quicker(quickest, delays{p.base.roundTrip + p.target(), p.base.outward + p.target()})
 		}
 		p.base, p.baseAt, p.measuring = quickest, now, false
@@ -202,7 +208,11 @@ func (p *pacer) trackBase(quickest delays, now time.Duration) {
 	}
 	shorter := quickest.outward < p.base.outward-p.target()
 	p.base = quicker(p.base, quickest)
-	if shorter || p.congested >= 8 || now-p.baseAt > max(baseLifetime, 100*p.base.roundTrip) {
+	lifetime := max(baseLifetime, 100*p.base.roundTrip)
+	if p.lossy { // The limit then has room for a small error.
+		lifetime *= 6
+	}
+	if shorter || p.congested >= 8 || now-p.baseAt > lifetime {
 		p.drainTo, p.measuring, p.congested = max(p.this.peak/8, 2*minQuantum), true, 0
 	}
 }

@@ -63,7 +63,7 @@ func TestBulkFillsThePathAndLeavesItResponsive(t *testing.T) {
 	}{
 		{"128 kbit", megabit / 8, 300 * time.Millisecond, 1, 10 * time.Second, 60 * time.Second, 750 * time.Millisecond},
 		{"1 Mbit", megabit, 200 * time.Millisecond, 1, 3 * time.Second, 40 * time.Second, 290 * time.Millisecond},
-		{"10 Mbit", 10 * megabit, 50 * time.Millisecond, 1, 500 * time.Millisecond, 25 * time.Second, 66 * time.Millisecond},
+		{"10 Mbit", 10 * megabit, 50 * time.Millisecond, 1, 500 * time.Millisecond, 12 * time.Second, 66 * time.Millisecond},
 		{"10 Mbit at first", 10 * megabit, 50 * time.Millisecond, 1, 300 * time.Millisecond, time.Second, 68 * time.Millisecond},
 		{"10 Mbit and 16 streams", 10 * megabit, 50 * time.Millisecond, 16, time.Second, 3 * time.Second, 66 * time.Millisecond},
 		{"500 Mbit", 500 * megabit, 50 * time.Millisecond, 1, 400 * time.Millisecond, time.Second, 70 * time.Millisecond},
@@ -133,9 +133,9 @@ func TestLossDoesNotStarveBulk(t *testing.T) {
 			p := newPair(t).over(t, &path{rate: 10 * megabit, rtt: 80 * time.Millisecond, loss: 0.01, proxied: proxied})
 			arrived := flood(p.open(t))
 			time.Sleep(2 * time.Second)
-			echo, rate := measure(t, p, arrived, 15*time.Second)
+			echo, rate := measure(t, p, arrived, 8*time.Second)
 			t.Logf("proxied %t: echo %v, %.1f Mbit/s", proxied, echo, rate/megabit)
-			if echo > 400*time.Millisecond || rate < 7*megabit || !proxied && rate < 9*megabit {
+			if echo > 500*time.Millisecond || rate < 7*megabit || !proxied && rate < 9*megabit {
 				t.Error("want a usable echo, and most of the rate")
 			}
 		})

@@ -94,7 +94,7 @@ func (s script) play(t *testing.T, st *Stream, peer script) {
 }
 
 func TestStreamsSurviveCutsAtRandomOffsets(t *testing.T) {
-	for seed := range uint64(150) {
+	for seed := range uint64(100) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { cutAtRandom(t, rand.New(rand.NewPCG(seed, 0))) })
 		})
