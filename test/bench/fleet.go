@@ -1,0 +1,136 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"culvert.dev/culvert/test/bench/internal/report"
+	"culvert.dev/culvert/test/fleet"
+)
+
+const smallFleet, largeFleet, newcomers = 1000, 10000, 1000
+
+// fleetRun holds two clusters, so that the small fleet and the large one are
+// measured in the same minutes.
+type fleetRun struct {
+	*bench
+	small, large *culvertFleet
+	rival        *fleetServer // nil without konnectivity
+	rows         []*report.Row
+}
+
+// culvertFleet is a cluster with one server.
+type culvertFleet struct {
+	*fleet.Rig
+	fleetServer
+	server *fleet.Server
+}
+
+// measureFleet is what thousands of agents cost a server, and how fast it
+// copes when they all come at once.
+func measureFleet(ctx context.Context, b *bench) (_ []*report.Row, err error) {
+	if _, ok := b.subject(); !ok {
+		return nil, nil
+	}
+	f := &fleetRun{bench: b, small: &culvertFleet{}, large: &culvertFleet{}}
+	defer func() { err = errors.Join(err, f.small.close(err), f.large.close(err)) }()
+	for _, step := range []struct {
+		name string
+		run  func(context.Context) error
+	}{
+		{"making the Nodes", f.prepare},
+		{"linking", f.link},
+		{"idle", f.measureIdle},
+		{"a request to each agent", f.measureRequests},
+		{"opens", f.measureOpens},
+		{"Node changes", f.measureNodeChanges},
+		{"restart", f.measureRestart},
+		{"enrolment", f.measureEnrolment},
+		{"forwarding", f.measureForwarding},
+	} {
+		log.Print("fleet: ", step.name)
+		if err := step.run(ctx); err != nil {
+			return f.rows, fmt.Errorf("%s: %w", step.name, err)
+		}
+	}
+	return f.rows, nil
+}
+
+func (f *fleetRun) row(title, unit string, targets ...report.Target) *report.Row {
+	row := report.NewRow(title, unit, targets...)
+	f.rows = append(f.rows, row)
+	return row
+}
+
+func (f *fleetRun) prepare(ctx context.Context) error {
+	var starts errgroup.Group
+	starts.Go(func() error { return f.small.start(ctx, f.bench, "bench-small") })
+	starts.Go(func() error { return f.large.start(ctx, f.bench, "bench-large") })
+	if err := starts.Wait(); err != nil {
+		return err
+	}
+	starts.Go(func() error { return f.small.populate(ctx, smallFleet) })
+	starts.Go(func() error { return f.large.populate(ctx, largeFleet) })
+	return starts.Wait()
+}
+
+func (c *culvertFleet) start(ctx context.Context, b *bench, name string) (err error) {
+	if c.Rig, err = fleet.Up(ctx, fleet.Options{Name: name, Bin: b.program("")}); err != nil {
+		return err
+	}
+	if c.server, err = c.AddServer(ctx); err != nil {
+		return err
+	}
+	c.fleetServer = fleetServer{name: report.Subject, status: c.server.Status, socket: c.server.Socket}
+	if err := c.observe(c.server.PID()); err != nil {
+		return err
+	}
+	c.empty, err = c.memory(ctx, "", "")
+	return err
+}
+
+// populate makes the server start with its Nodes in place, so that what their
+// list leaves behind counts as the agents' memory.
+func (c *culvertFleet) populate(ctx context.Context, count int) (err error) {
+	if err := c.server.Kill(ctx); err != nil {
+		return err
+	}
+	if c.nodes, err = c.AddNodes(ctx, count); err != nil {
+		return err
+	}
+	if err := c.server.Start(ctx); err != nil {
+		return err
+	}
+	return c.observe(c.server.PID())
+}
+
+func (c *culvertFleet) close(failure error) error {
+	if c.Rig == nil || c.Lab == nil {
+		return nil
+	}
+	if failure != nil && !errors.Is(failure, context.Canceled) {
+		log.Print("the fleet's logs end with:\n", c.DaemonLogs(5))
+	}
+	return c.Close()
+}
+
+func (f *fleetRun) link(ctx context.Context) error {
+	links, ctx := errgroup.WithContext(ctx)
+	for _, c := range []*culvertFleet{f.small, f.large} {
+		links.Go(func() error {
+			if err := c.StartAgents(c.nodes); err != nil {
+				return err
+			}
+			return c.server.AwaitLinks(ctx, len(c.nodes))
+		})
+	}
+	if slices.ContainsFunc(f.contenders, func(c contender) bool { return c.name == konnectivity }) {
+		links.Go(func() error { return f.startRival(ctx) })
+	}
+	return links.Wait()
+}

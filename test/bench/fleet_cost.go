@@ -1,0 +1,168 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"time"
+
+	"culvert.dev/culvert/test/bench/internal/report"
+	"culvert.dev/culvert/test/bench/internal/testbed"
+	"culvert.dev/culvert/test/fleet"
+)
+
+// fleetServer is any contender's server with a fleet before it.
+type fleetServer struct {
+	name    string
+	status  fleet.Status
+	socket  string
+	process *testbed.Process
+	nodes   []fleet.Node
+	empty   footprint // before it had any node
+}
+
+// footprint is in bytes.
+type footprint struct {
+	resident float64 // as it was found
+	live     float64 // heap and stacks, after a forced collection
+}
+
+func (s *fleetServer) observe(pid int, err error) error {
+	s.process = testbed.Observe(pid)
+	return err
+}
+
+// memory also writes the heap's profile, if it is given a directory.
+func (s *fleetServer) memory(ctx context.Context, profiles, label string) (footprint, error) {
+	resident, err := s.process.Resident()
+	if err != nil {
+		return footprint{}, err
+	}
+	var profile []byte
+	for range 2 { // A sync.Pool lets go in the second collection.
+		if profile, err = s.status.Get(ctx, "/debug/pprof/"+string(heapProfile)); err != nil {
+			return footprint{}, err
+		}
+	}
+	live, err := s.status.Metric(ctx, "go_memstats_heap_alloc_bytes ", "go_memstats_stack_inuse_bytes ")
+	if profiles != "" {
+		name := fmt.Sprintf("%s-fleet-%d-heap-%s.pprof", s.name, len(s.nodes), label)
+		err = errors.Join(err, os.MkdirAll(profiles, 0o755), os.WriteFile(filepath.Join(profiles, name), profile, 0o644))
+	}
+	return footprint{float64(resident), live}, err
+}
+
+// cpuDuring returns the processor time that the server uses while work runs.
+func (s *fleetServer) cpuDuring(work func() error) (time.Duration, error) {
+	before, beforeErr := s.process.CPU()
+	err := work()
+	after, afterErr := s.process.CPU()
+	return after - before, errors.Join(err, beforeErr, afterErr)
+}
+
+// rivals are the servers that have the large fleet.
+func (f *fleetRun) rivals() []*fleetServer {
+	if f.rival == nil {
+		return []*fleetServer{&f.large.fleetServer}
+	}
+	return []*fleetServer{&f.large.fleetServer, f.rival}
+}
+
+// memoryRows adds the memory for each agent, and returns Culvert's total.
+func (f *fleetRun) memoryRows(ctx context.Context, state, label string) (culvert footprint, err error) {
+	resident := f.row("Server memory per agent, "+state+": resident", "KiB", report.AtMost(0.6, konnectivity))
+	live := f.row("Server memory per agent, "+state+": live heap and stacks", "KiB", report.AtMost(0.6, konnectivity))
+	for _, s := range f.rivals() {
+		full, err := s.memory(ctx, f.profiles, label)
+		if err != nil {
+			return footprint{}, fmt.Errorf("%s: %w", s.name, err)
+		}
+		resident.Add(s.name, (full.resident-s.empty.resident)/largeFleet/1024)
+		live.Add(s.name, (full.live-s.empty.live)/largeFleet/1024)
+		if s.name == report.Subject {
+			culvert = full
+		}
+	}
+	return culvert, nil
+}
+
+// growthRows adds a figure for both fleets, and the second over the first.
+func (f *fleetRun) growthRows(title, unit string, limit float64) (add func(small, large float64)) {
+	smalls, larges := f.row(title+", 1,000 agents", unit), f.row(title+", 10,000 agents", unit)
+	ratios := f.row(title+", 10,000 agents over 1,000", "ratio", report.AtMost(limit))
+	return func(small, large float64) {
+		smalls.Add(report.Subject, small)
+		larges.Add(report.Subject, large)
+		ratios.Add(report.Subject, large/small)
+	}
+}
+
+func (f *fleetRun) measureIdle(ctx context.Context) error {
+	const settle, twoHeartbeats = 3 * time.Second, 25 * time.Second
+	if err := testbed.Sleep(ctx, settle); err != nil {
+		return err
+	}
+	var smallCPU time.Duration
+	largeCPU, err := f.large.cpuDuring(func() (err error) {
+		smallCPU, err = f.small.cpuDuring(func() error { return testbed.Sleep(ctx, twoHeartbeats) })
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	small, smallErr := f.small.memory(ctx, f.profiles, "idle")
+	large, largeErr := f.memoryRows(ctx, "idle", "idle")
+	if err := errors.Join(smallErr, largeErr); err != nil {
+		return err
+	}
+	const mebibyte, growth = 1 << 20, largeFleet / smallFleet
+	empty := f.row("Server's resident memory, no agents", "MiB")
+	for _, s := range f.rivals() {
+		empty.Add(s.name, s.empty.resident/mebibyte)
+	}
+	f.growthRows("Server's resident memory", "MiB", growth)(small.resident/mebibyte, large.resident/mebibyte)
+	f.growthRows("Server's idle CPU", "millicores", growth)(
+		milliseconds(smallCPU)/twoHeartbeats.Seconds(), milliseconds(largeCPU)/twoHeartbeats.Seconds())
+	return nil
+}
+
+// measureRequests also shows that the idle agents were all linked.
+func (f *fleetRun) measureRequests(ctx context.Context) error {
+	answered := f.row("Agents on one server that each answer a request", "agents", report.AtLeast(largeFleet))
+	cost := f.row("Server's CPU for a request with a 64 KiB answer", "ms")
+	for _, s := range f.rivals() {
+		used, err := s.cpuDuring(func() error { return fleet.AskAll(ctx, s.socket, s.nodes, fleet.MaxAnswer) })
+		if err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
+		}
+		answered.Add(s.name, float64(len(s.nodes)))
+		cost.Add(s.name, milliseconds(used)/float64(len(s.nodes)))
+	}
+	if _, err := f.memoryRows(ctx, "after that request", "used"); err != nil {
+		return err
+	}
+	return errors.Join(fleet.AskAll(ctx, f.small.socket, f.small.nodes, fleet.MaxAnswer), f.stopRival(ctx))
+}
+
+// measureOpens alternates between the fleets, and asks a random node each time.
+func (f *fleetRun) measureOpens(ctx context.Context) error {
+	const pairs = 300
+	add := f.growthRows("Open to first reply", "ms", 1.2)
+	for range f.rounds {
+		var times [2][]float64
+		for i := range 2 * pairs {
+			which := (i + 1) / 2 % 2 // small, large, large, small, ...
+			c := []*culvertFleet{f.small, f.large}[which]
+			node, start := c.nodes[rand.N(len(c.nodes))], time.Now()
+			if err := fleet.Ask(ctx, c.socket, node, 0); err != nil {
+				return err
+			}
+			times[which] = append(times[which], milliseconds(time.Since(start)))
+		}
+		add(report.Median(times[0]), report.Median(times[1]))
+	}
+	return nil
+}

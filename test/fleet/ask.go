@@ -1,0 +1,90 @@
+package fleet
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"time"
+)
+
+// KubeletPort is where each simulated node answers.
+const KubeletPort = 10250
+
+const (
+	// MaxAnswer is the largest answer, about the size of a compressed scrape.
+	MaxAnswer = 64 << 10
+	askLimit  = 30 * time.Second
+)
+
+// serveKubelets reads a size from each connection, and answers with the address
+// that was dialled and that many bytes. An agent dials only its own address, so
+// the answer shows which one carried the request.
+func serveKubelets(l net.Listener) {
+	padding := make([]byte, MaxAnswer)
+	for {
+		conn, err := l.Accept()
+		if err != nil {
+			return
+		}
+		go func() {
+			defer conn.Close()
+			var size uint32
+			if local, ok := conn.LocalAddr().(*net.TCPAddr); ok && binary.Read(conn, binary.BigEndian, &size) == nil {
+				answer := net.Buffers{local.IP.To4(), padding[:min(size, MaxAnswer)]}
+				_, _ = answer.WriteTo(conn) // The caller reports a short answer.
+			}
+		}()
+	}
+}
+
+// Ask requests size bytes of a node, through the HTTP CONNECT front at socket.
+func Ask(ctx context.Context, socket string, n Node, size uint32) error {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(askLimit))
+	if _, err := fmt.Fprintf(conn, "CONNECT %s:%d HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n", n.Address, KubeletPort); err != nil {
+		return err
+	}
+	// The node never speaks first, so nothing follows the header.
+	response, err := http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: http.MethodConnect})
+	if err != nil {
+		return fmt.Errorf("CONNECT to %s: %w", n.Name, err)
+	}
+	if response.StatusCode != http.StatusOK {
+		return fmt.Errorf("CONNECT to %s: %s", n.Name, response.Status)
+	}
+	return AskOver(conn, n, size)
+}
+
+// AskOver is Ask on a connection that should lead to the node.
+func AskOver(conn net.Conn, n Node, size uint32) error {
+	_ = conn.SetDeadline(time.Now().Add(askLimit))
+	if err := binary.Write(conn, binary.BigEndian, size); err != nil {
+		return fmt.Errorf("asking %s: %w", n.Name, err)
+	}
+	var address [4]byte
+	_, err := io.ReadFull(conn, address[:])
+	if err == nil {
+		_, err = io.CopyN(io.Discard, conn, int64(size))
+	}
+	if err != nil {
+		return fmt.Errorf("reading the answer of %s: %w", n.Name, err)
+	}
+	if got := netip.AddrFrom4(address); got != n.Address {
+		return fmt.Errorf("%s answered in place of %s, which has %s", got, n.Name, n.Address)
+	}
+	return nil
+}
+
+// AskAll asks every node, and fails unless each answers at the first try.
+func AskAll(ctx context.Context, socket string, nodes []Node, size uint32) error {
+	return Each(ctx, len(nodes), func(ctx context.Context, i int) error { return Ask(ctx, socket, nodes[i], size) })
+}

@@ -1,0 +1,130 @@
+// Package fleet puts thousands of simulated agents before real servers and a
+// real apiserver, in a bare lab. The benchmark and the scale tests use it.
+//
+//	cloud-1 (apiserver) ─┬─ router ── sites: every agent, and what stands in for
+//	server-1, server-2 ──┘            the kubelets, behind 250 NAT addresses
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"path/filepath"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// The simulator's package, and where Options.Bin must hold it.
+const (
+	SimulatorPackage = "./pkg/agent/internal/fleetsim"
+	Simulator        = "bench/fleetsim"
+)
+
+const (
+	// nodeRange holds the nodes' addresses. The router has no route to it.
+	nodeRange = "100.64.0.0/10"
+	siteCount = 250
+)
+
+// Options say what Up starts.
+type Options struct {
+	// Name is the lab's.
+	Name string
+	// Bin holds culvert-server and the Simulator.
+	Bin       string
+	APIServer lab.APIServer
+}
+
+// Rig is a cluster with the chart's objects and no pods. Set it up from one
+// goroutine.
+type Rig struct {
+	*lab.Lab
+	// Sites is the host of all simulated nodes.
+	Sites *lab.Host
+
+	bin         string
+	environment []string // what the chart sets for the server
+	kubelets    net.Listener
+	servers     []*Server
+	nodes       int
+}
+
+// Up returns a rig with no server and no node. The caller closes it.
+func Up(ctx context.Context, o Options) (*Rig, error) {
+	cluster, err := lab.Up(ctx, lab.Options{Name: o.Name, Bare: true, APIServer: o.APIServer})
+	if err != nil {
+		return nil, err
+	}
+	r := &Rig{Lab: cluster, bin: o.Bin}
+	if err := errors.Join(r.install(ctx), r.addSites(ctx)); err != nil {
+		return nil, errors.Join(err, r.Close())
+	}
+	return r, nil
+}
+
+// Close ends every process of the rig. It is safe to repeat.
+func (r *Rig) Close() error {
+	if r.kubelets != nil {
+		_ = r.kubelets.Close()
+	}
+	cluster := r.Lab
+	if r.Lab = nil; cluster == nil {
+		return nil
+	}
+	return cluster.Close()
+}
+
+func (r *Rig) program(name string) string { return filepath.Join(r.bin, name) }
+
+func (r *Rig) install(ctx context.Context) (err error) {
+	config := r.Config()
+	config.ContentType = runtime.ContentTypeProtobuf // It halves the time that the Nodes take.
+	if r.Client, err = kubernetes.NewForConfig(config); err != nil {
+		return err
+	}
+	if err := r.ApplyChart(ctx, "--set", "agent.allowExternal=true"); err != nil {
+		return err
+	}
+	servers, err := r.Client.AppsV1().DaemonSets(lab.Namespace).Get(ctx, "culvert-server", metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	for _, variable := range servers.Spec.Template.Spec.Containers[0].Env {
+		if variable.ValueFrom == nil {
+			r.environment = append(r.environment, variable.Name+"="+variable.Value)
+		}
+	}
+	return nil
+}
+
+// addSites gives each connection that leaves the host the next site's address.
+func (r *Rig) addSites(ctx context.Context) (err error) {
+	if r.Sites, err = r.AddHost(ctx, "sites", lab.WAN); err != nil {
+		return err
+	}
+	var sites []string
+	for i := range siteCount {
+		sites = append(sites, fmt.Sprintf("%d: 198.19.0.%d", i, i+1))
+	}
+	err = errors.Join(
+		r.Router().IP(ctx, "route add 198.19.0.0/24 via "+r.Sites.IPv4().String()),
+		r.Sites.IP(ctx, "route add local "+nodeRange+" dev lo"),
+		r.Sites.NFT(ctx, fmt.Sprintf(`table ip sites { chain out {
+			type nat hook postrouting priority srcnat
+			oifname eth0 snat to numgen inc mod %d map { %s }
+		}; }`, siteCount, strings.Join(sites, ", "))))
+	if err != nil {
+		return err
+	}
+	if r.kubelets, err = r.Sites.Listen("tcp4", fmt.Sprint(":", KubeletPort)); err != nil {
+		return err
+	}
+	go serveKubelets(r.kubelets)
+	return nil
+}

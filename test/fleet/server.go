@@ -1,0 +1,178 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// ServerUser is who the servers are to the apiserver.
+const ServerUser = "system:serviceaccount:" + lab.Namespace + ":culvert-server"
+
+const (
+	linkPort   = 10262
+	dnsAddress = "127.0.0.1:10253"
+	daemon     = "server"
+)
+
+// Server is a culvert-server on a host of its own, with the rights and the
+// environment that the chart gives it.
+type Server struct {
+	Status
+	// Socket takes HTTP CONNECT.
+	Socket string
+
+	command []string
+}
+
+// AddServer starts a replica. Agents are told only of the first.
+func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
+	host, err := r.AddHost(ctx, fmt.Sprint("server-", len(r.servers)+1), lab.Cloud)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{Status: Status{Host: host, Port: 10265}, Socket: host.Path("connect.sock")}
+	r.servers = append(r.servers, s)
+	if _, err := r.AddNode(ctx, host.Name, host.IPv4(), lab.ControlPlaneLabel, ""); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(r.writeServerKubeconfig(host), r.listReplica(ctx, host)); err != nil {
+		return nil, err
+	}
+	s.command = slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, r.environment, []string{
+		r.program("culvert-server"), "--kubeconfig=" + host.Path("kubeconfig"), "--node-name=" + host.Name, "--state-dir=" + host.Path("state"),
+		"--server-address=" + r.servers[0].Host.IPv4().String(), "--connect-socket=" + s.Socket, "--profiling",
+	})
+	return s, s.Start(ctx)
+}
+
+// writeServerKubeconfig claims what a pod's token would say.
+func (r *Rig) writeServerKubeconfig(host *lab.Host) error {
+	config, err := clientcmd.LoadFromFile(r.AdminKubeconfig())
+	if err != nil {
+		return err
+	}
+	for _, user := range config.AuthInfos {
+		user.Impersonate = ServerUser
+		user.ImpersonateUserExtra = map[string][]string{
+			"authentication.kubernetes.io/pod-name":  {"culvert-" + host.Name},
+			"authentication.kubernetes.io/node-name": {host.Name},
+		}
+	}
+	return clientcmd.WriteToFile(*config, host.Path("kubeconfig"))
+}
+
+// listReplica does the job of the controller manager, which a bare lab lacks.
+func (r *Rig) listReplica(ctx context.Context, host *lab.Host) error {
+	_, err := r.Client.DiscoveryV1().EndpointSlices(lab.Namespace).Create(ctx, &discoveryv1.EndpointSlice{
+		ObjectMeta:  metav1.ObjectMeta{Name: host.Name, Labels: map[string]string{discoveryv1.LabelServiceName: "culvert-link"}},
+		AddressType: discoveryv1.AddressTypeIPv4,
+		Endpoints:   []discoveryv1.Endpoint{{Addresses: []string{host.IPv4().String()}, NodeName: &host.Name}},
+		Ports:       []discoveryv1.EndpointPort{{Name: new("link"), Port: new(int32(linkPort))}},
+	}, metav1.CreateOptions{})
+	return err
+}
+
+// Start runs the server, with the state that it had, and waits until it is ready.
+func (s *Server) Start(ctx context.Context) error {
+	if err := s.Host.Start(daemon, "env", s.command...); err != nil {
+		return err
+	}
+	return lab.Await(ctx, s.Host.Name+" to be ready", func(ctx context.Context) error {
+		_, err := s.Get(ctx, "/readyz")
+		return err
+	})
+}
+
+// Kill ends the server with SIGKILL.
+func (s *Server) Kill(ctx context.Context) error { return s.Host.Stop(ctx, daemon) }
+
+// PID returns the ID of the server's present process.
+func (s *Server) PID() (int, error) { return s.Host.PID(daemon) }
+
+// AwaitLinks waits until count agents are linked to this replica.
+func (s *Server) AwaitLinks(ctx context.Context, count int) error {
+	return s.AwaitMetric(ctx, "culvert_server_links", count)
+}
+
+// Resolve asks the server's DNS for the IPv4 addresses of a node.
+func (s *Server) Resolve(ctx context.Context, node string) ([]netip.Addr, error) {
+	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return s.Host.DialContext(ctx, network, dnsAddress)
+	}}
+	return resolver.LookupNetIP(ctx, "ip4", node+".")
+}
+
+// Status is a process's metrics port.
+type Status struct {
+	Host *lab.Host
+	Port int
+}
+
+// Get returns a page.
+func (s Status) Get(ctx context.Context, path string) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprintf("http://127.0.0.1:%d%s", s.Port, path), nil)
+	if err != nil {
+		return nil, err
+	}
+	response, err := s.Host.HTTPClient().Do(request)
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	if err == nil && response.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("%s: %s: %s", path, response.Status, body)
+	}
+	return body, err
+}
+
+// Metric returns the sum of the series whose name and labels start with one of the prefixes.
+func (s Status) Metric(ctx context.Context, prefixes ...string) (sum float64, err error) {
+	page, err := s.Get(ctx, "/metrics")
+	if err != nil {
+		return 0, err
+	}
+	err = fmt.Errorf("there is no metric %s", strings.Join(prefixes, " or "))
+	for line := range strings.Lines(string(page)) {
+		if slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(line, prefix) }) {
+			var value float64
+			if value, err = strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64); err != nil {
+				break
+			}
+			sum += value
+		}
+	}
+	return sum, err
+}
+
+// AwaitMetric waits until a Metric has a value. It asks once a second, since a
+// scrape costs a server with a large fleet some time and memory.
+func (s Status) AwaitMetric(ctx context.Context, prefix string, want int) error {
+	return lab.Await(ctx, fmt.Sprint(prefix, " to be ", want), func(ctx context.Context) error {
+		got, err := s.Metric(ctx, prefix)
+		if err != nil || int(got) == want {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Second):
+		}
+		return fmt.Errorf("it is %.0f", got)
+	})
+}
