@@ -1,0 +1,208 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// The lab has one apiserver. These callers stand in for those on other hosts.
+
+// A hostCaller asks one kubelet from one host, on a new connection each
+// time. It verifies the kubelet's certificate, so no other machine will do.
+type hostCaller struct {
+	from, node string
+	nameserver netip.Addr // unset: by address
+	client     *http.Client
+}
+
+// hostCallers returns, for each host, a caller by name of each edge node, and
+// one by address of the node whose address is its own.
+func hostCallers(t *testing.T, hosts ...string) []*hostCaller {
+	t.Helper()
+	pair, err := tls.LoadX509KeyPair(cluster.Path("kubelet-client.crt"), cluster.Path("kubelet-client.key"))
+	check(t, err)
+	config := &tls.Config{RootCAs: cluster.Roots(), Certificates: []tls.Certificate{pair}}
+	nameserver := serviceIP(t, "culvert-dns")
+	var callers []*hostCaller
+	for _, host := range hosts {
+		callers = append(callers, &hostCaller{from: host, node: lab.EdgeA})
+		for _, node := range []string{lab.EdgeA, lab.EdgeB, lab.EdgeC} {
+			callers = append(callers, &hostCaller{from: host, node: node, nameserver: nameserver})
+		}
+	}
+	for _, c := range callers {
+		c.client = &http.Client{Timeout: 20 * time.Second, Transport: &http.Transport{DialContext: c.dial, TLSClientConfig: config, DisableKeepAlives: true}}
+	}
+	return callers
+}
+
+func (c *hostCaller) byName() bool { return c.nameserver.IsValid() }
+
+func (c *hostCaller) String() string {
+	if c.byName() {
+		return c.node + " by name from " + c.from
+	}
+	return c.node + " by address from " + c.from
+}
+
+func (c *hostCaller) dial(ctx context.Context, network, _ string) (conn net.Conn, err error) {
+	address := cluster.Host(c.node).IPv4()
+	if c.byName() {
+		if address, err = c.resolve(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return cluster.Host(c.from).DialContext(ctx, network, at(address, kubeletPort))
+}
+
+func (c *hostCaller) resolve(ctx context.Context) (netip.Addr, error) {
+	conn, err := cluster.Host(c.from).DialContext(ctx, "udp", at(c.nameserver, 53))
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	defer conn.Close()
+	client := dns.Client{Timeout: 5 * time.Second}
+	reply, _, err := client.ExchangeWithConnContext(ctx, new(dns.Msg).SetQuestion(c.node+".", dns.TypeA), &dns.Conn{Conn: conn})
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	for _, record := range reply.Answer {
+		if a, ok := record.(*dns.A); ok {
+			return netip.ParseAddr(a.A.String())
+		}
+	}
+	return netip.Addr{}, fmt.Errorf("%s has no address: %s", c.node, dns.RcodeToString[reply.Rcode])
+}
+
+func (c *hostCaller) get(path string) (string, error) {
+	body, err := fetch(c.client, fmt.Sprintf("https://%s:%d%s", c.node, kubeletPort, path))
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", c, err)
+	}
+	return body, nil
+}
+
+func (c *hostCaller) ask() error {
+	_, err := c.get("/healthz")
+	return err
+}
+
+// askAll returns nil if every caller gets its answer.
+func askAll(callers []*hostCaller) error {
+	var problems []error
+	for _, c := range callers {
+		problems = append(problems, c.ask())
+	}
+	return errors.Join(problems...)
+}
+
+// scrapeAll is askAll for the kubelets' metrics.
+func scrapeAll(callers []*hostCaller) error {
+	var problems []error
+	for _, c := range callers {
+		page, err := c.get("/metrics")
+		if err == nil {
+			err = contains(page, fmt.Sprintf("kubelet_node_name{node=%q} 1", c.node))
+		}
+		problems = append(problems, err)
+	}
+	return errors.Join(problems...)
+}
+
+// A barrage is callers that ask at a steady pace, each request regardless of the last.
+type barrage struct {
+	callers []*hostCaller
+	cease   func()
+	asking  sync.WaitGroup
+
+	mu    sync.Mutex
+	calls map[*hostCaller][]barrageCall // in the order in which they ended
+}
+
+type barrageCall struct {
+	began, ended time.Time
+	err          error
+}
+
+func startBarrage(t *testing.T, pace time.Duration, callers []*hostCaller) *barrage {
+	ctx, cancel := context.WithCancel(t.Context())
+	b := &barrage{callers: callers, cease: cancel, calls: map[*hostCaller][]barrageCall{}}
+	b.asking.Go(func() {
+		for i, tick := 0, time.Tick(pace/time.Duration(len(callers))); ; i++ {
+			select {
+			case <-ctx.Done():
+				return
+			case <-tick:
+				b.asking.Go(func() { b.call(callers[i%len(callers)]) })
+			}
+		}
+	})
+	return b
+}
+
+func (b *barrage) call(c *hostCaller) {
+	began := time.Now()
+	err := c.ask()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.calls[c] = append(b.calls[c], barrageCall{began, time.Now(), err})
+}
+
+// finish returns every call, once the last has ended.
+func (b *barrage) finish() map[*hostCaller][]barrageCall {
+	b.cease()
+	b.asking.Wait()
+	return b.calls
+}
+
+// answeredSince waits until each caller has an answer to a request that it made
+// after the given time, and returns how long after it the last one came.
+func (b *barrage) answeredSince(t *testing.T, since time.Time) (took time.Duration) {
+	t.Helper()
+	eventually(t, "every caller to get an answer", func() error {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+	callers:
+		for _, c := range b.callers {
+			last := fmt.Errorf("%s: no request has ended", c)
+			for _, call := range b.calls[c] {
+				if call.err != nil {
+					last = call.err
+				} else if call.began.After(since) {
+					took = max(took, call.ended.Sub(since))
+					continue callers
+				}
+			}
+			return last
+		}
+		return nil
+	})
+	return took
+}
+
+// lostNothing checks that each of the calls was answered.
+func lostNothing(t *testing.T, c *hostCaller, calls []barrageCall) {
+	t.Helper()
+	for _, call := range calls {
+		if call.err != nil {
+			t.Errorf("a request at %s was lost after %s: %v", call.began.Format(time.StampMilli), call.ended.Sub(call.began), call.err)
+		}
+	}
+	if len(calls) == 0 {
+		t.Errorf("%s: made no request", c)
+	}
+}

@@ -1,0 +1,70 @@
+//go:build e2e && long
+
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+func TestLongIPv6OnlyNode(t *testing.T) {
+	begin(t)
+	const name = "edge-v6"
+	cloud := cluster.ControlPlane().IPv6()
+	upgrade(t, "--set-string", "server.address="+cloud.String(), "--set-string", "agent.apiServer="+at(cloud, lab.APIServerPort))
+	awaitPublished(t, at(cloud, linkPort))
+	addNode(t, lab.NodeSpec{Name: name, Edge: true, IPv6Only: true})
+	awaitPod(t, agent, name, lab.PodReady)
+	awaitLinked(t)
+	awaitLog(t, agent, name, fmt.Sprintf("address=%q", at(cloud, linkPort)))
+
+	through := func(t *testing.T, door string) {
+		t.Helper()
+		count := func() float64 {
+			return metric(t, server, lab.Cloud1, "culvert_server_connections_total", `outcome="Tunnelled"`, fmt.Sprintf("door=%q", door))
+		}
+		before := count()
+		reach(t, name)
+		if count() == before {
+			t.Errorf("nothing came by %s", door)
+		}
+	}
+	t.Run("by address", func(t *testing.T) { through(t, "address") })
+	t.Run("by name", func(t *testing.T) {
+		byName(t)
+		through(t, "name")
+	})
+}
+
+func TestLongUnprivilegedDeployment(t *testing.T) {
+	begin(t)
+	const (
+		cloudLabel = "node-restriction.kubernetes.io/cloud"
+		nodePort   = 30262
+	)
+	hosts := []string{lab.Cloud1, lab.Cloud2}
+	for _, host := range hosts {
+		label(t, host, cloudLabel, "true")
+	}
+	upgradeNoWait(t, "--set", "server.kind=Deployment,server.replicas=2", "--set-json", fmt.Sprintf(`server.nodeSelector={%q: "true"}`, cloudLabel),
+		"--set", fmt.Sprint("server.service.type=NodePort,server.service.nodePort=", nodePort))
+	for _, host := range hosts {
+		eventually(t, "the server on "+host, func() error {
+			pod := awaitPod(t, server, host, lab.PodReady)
+			if security := pod.Spec.Containers[0].SecurityContext; pod.Spec.HostNetwork || !*security.RunAsNonRoot || len(security.Capabilities.Add) > 0 {
+				return fmt.Errorf("%s has privileges", pod.Name)
+			}
+			return nil
+		})
+	}
+
+	// Each host's scraper comes to the replica beside it, so both serve every node.
+	scrapers := slices.DeleteFunc(hostCallers(t, hosts...), func(c *hostCaller) bool { return !c.byName() })
+	eventually(t, "scrapes by name", func() error { return scrapeAll(scrapers) })
+	check(t, scrapeAll(scrapers))
+	awaitLog(t, agent, lab.EdgeA, fmt.Sprintf(`:%d" replica=`, nodePort))
+	eventually(t, "nothing to be intercepted", func() error { return noTrace(t, lab.Cloud1) })
+}

@@ -1,0 +1,138 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+func TestReplicas(t *testing.T) {
+	begin(t)
+	threeReplicas(t)
+	t.Run("an agent that reaches one replica answers from every host", testForwarding)
+	t.Run("an agent that resumes at another replica keeps its streams", testResumingElsewhere)
+	t.Run("a replica is killed", testKilledReplica)
+	t.Run("the leader's packets are dropped", testSilentLeader)
+	t.Run("the apiserver is stopped", testWithoutAPIServer)
+}
+
+func testForwarding(t *testing.T) {
+	gatherAgents(t, lab.Cloud2)
+	confine(t, lab.Cloud2, linkedEdges...)
+	for _, host := range replicaHosts {
+		outcome, links := `outcome="Forwarded"`, 0.0
+		if host == lab.Cloud2 {
+			outcome, links = `outcome="Tunnelled"`, 3
+		}
+		before := metric(t, server, host, "culvert_server_connections_total", outcome)
+		callers := hostCallers(t, host)
+		check(t, askAll(callers))
+		if got := metric(t, server, host, "culvert_server_connections_total", outcome) - before; got != float64(len(callers)) {
+			t.Errorf("%s counted %v connections with %s, want %d", host, got, outcome, len(callers))
+		}
+		if got := metric(t, server, host, "culvert_server_links"); got != links {
+			t.Errorf("%s holds %v links, want %v", host, got, links)
+		}
+	}
+	reach(t, lab.EdgeA)
+}
+
+func testResumingElsewhere(t *testing.T) {
+	gatherAgents(t, lab.Cloud2)
+	echo := holdExec(t, lab.EdgeA)
+	confine(t, thirdCloud, lab.EdgeA)
+	echo(t, 1<<20)
+	awaitLog(t, agent, lab.EdgeA, fmt.Sprintf("address=%q", at(cluster.Host(thirdCloud).IPv4(), linkPort)), "resumed=true")
+	check(t, heldAt(lab.Cloud2, lab.EdgeA))
+	check(t, askAll(hostCallers(t, replicaHosts...)))
+}
+
+func testKilledReplica(t *testing.T) {
+	const victim = lab.Cloud2
+	gatherAgents(t, victim)
+	reach(t, lab.EdgeA) // The apiserver keeps this connection for later.
+	callers := hostCallers(t, hostsBut(victim)...)
+	// The kubelet starts the server again at once, and that one must not be the rescue.
+	filter(t, cluster.Host(victim), fmt.Sprintf("tcp dport %d tcp flags syn reject with tcp reset", linkPort))
+
+	found, err := cluster.Node(victim).Signal("culvert-server", syscall.SIGKILL)
+	if !found || err != nil {
+		t.Fatalf("killing the server: found %v, error %v", found, err)
+	}
+	killed := time.Now()
+	requests := startBarrage(t, 200*time.Millisecond, callers)
+	inTime(t, 5*time.Second, "every node answering after the kill", requests.answeredSince(t, killed))
+	requests.finish()
+	eventually(t, "logs", func() error { return tryLogs(t, lab.EdgeA) })
+	inTime(t, 5*time.Second, "logs after the kill", time.Since(killed))
+	reach(t, lab.EdgeA)
+
+	check(t, cluster.Host(victim).Heal(t.Context()))
+	awaitMesh(t)
+}
+
+func testSilentLeader(t *testing.T) {
+	// The lab's one apiserver is on the first host, so another must be the victim.
+	for awaitLeader(t, replicaHosts...) == lab.Cloud1 {
+		replacePod(t, server, lab.Cloud1)
+		awaitMesh(t)
+	}
+	victim := awaitLeader(t, replicaHosts...)
+	gatherAgents(t, victim)
+	pods := slices.Concat(readyPods(t, server, replicaHosts...), readyPods(t, agent, linkedEdges...))
+	callers := hostCallers(t, hostsBut(victim)...)
+	reach(t, lab.EdgeA) // Each agent has now just spoken, and is as far as can be from its next heartbeat.
+	check(t, askAll(callers))
+
+	filter(t, cluster.Host(victim), "drop")
+	silenced := time.Now()
+	requests := startBarrage(t, 250*time.Millisecond, callers)
+	inTime(t, 15*time.Second, "every node answering after the silence began", requests.answeredSince(t, silenced))
+	requests.cease()
+	reach(t, lab.EdgeA)
+
+	awaitLeader(t, hostsBut(victim)...)
+	t.Logf("another replica led after %s", time.Since(silenced).Round(100*time.Millisecond))
+	awaitLeader(t, replicaHosts...)
+	check(t, cluster.Host(victim).Heal(t.Context()))
+	requests.finish()
+	awaitMesh(t)
+	sameProcesses(t, pods)
+}
+
+func testWithoutAPIServer(t *testing.T) {
+	servers := readyPods(t, server, replicaHosts...)
+	callers := hostCallers(t, replicaHosts...)
+	check(t, scrapeAll(callers))
+
+	t.Run("stopped", func(t *testing.T) {
+		stopAPIServer(t)
+		check(t, scrapeAll(callers))
+
+		edge := cluster.Node(lab.EdgeB)
+		before, err := edge.Processes("culvert-agent")
+		check(t, err)
+		_, err = edge.Signal("culvert-agent", syscall.SIGKILL)
+		check(t, err)
+		eventually(t, "a new agent to link", func() error {
+			if now, err := edge.Processes("culvert-agent"); err != nil || len(now) == 0 || slices.Equal(now, before) {
+				return fmt.Errorf("the agent was %v, and is %v (error: %v)", before, now, err) //nolint:errorlint // err may be nil
+			}
+			return askAll(callers)
+		})
+		for _, host := range replicaHosts {
+			_, err := status(server, host, "/readyz")
+			check(t, err)
+		}
+	})
+
+	awaitLeader(t, replicaHosts...)
+	awaitMesh(t)
+	sameProcesses(t, servers)
+}
