@@ -8,6 +8,7 @@ package agent
 import (
 	"errors"
 	"net/netip"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -35,6 +36,8 @@ type options struct {
 	maxStreams    int
 	bufferBudget  daemon.Size
 	profiling     bool
+	readOnlyPort  uint16
+	foreign       *daemon.ForeignFlags
 }
 
 // NewCommand returns the agent's command line. It runs until its context ends.
@@ -49,16 +52,18 @@ func NewCommand() *cobra.Command {
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "credentials to use outside a pod, such as the kubelet's")
 	flags.StringVar(&o.apiServer, "api-server", "", "the apiserver's host:port or URL, where the kubernetes Service is out of reach")
 	flags.StringVar(&o.namespace, "namespace", "culvert-system", "the namespace that Culvert is installed in")
-	flags.StringVar(&o.nodeName, "node-name", "", "this node's name (required)")
+	flags.StringVar(&o.nodeName, "node-name", os.Getenv("NODE_NAME"), "this node's name (required, unless $NODE_NAME gives it)")
 	flags.Var(o.nodeAddresses, "node-addresses", "this node's addresses (default: those of its interfaces)")
 	flags.Var(o.servers, "server-address", "servers to dial, as host[:port] or a ws:// or wss:// URL (default: those that the server publishes)")
 	flags.StringVar(&o.stateDir, "state-dir", defaultStateDir, "where to keep the key, the certificate and the trust bundle")
 	flags.Uint16Var(&o.kubeletPort, "kubelet-port", 10250, "the kubelet's port")
+	flags.Uint16Var(&o.readOnlyPort, "kubelet-read-only-port", 0, "the kubelet's plain-HTTP port, to allow it whatever the ConfigMap lists")
 	flags.StringVar(&o.portsDir, "ports-dir", "", "where the ConfigMap that lists further ports is mounted")
 	flags.StringVar(&o.healthAddress, "health-address", "127.0.0.1:10266", "where to serve /healthz, /readyz and /metrics")
 	flags.IntVar(&o.maxStreams, "max-streams", 1024, "the most streams open at once")
 	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
 	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the health address")
+	o.addYurtFlags(flags)
 	command.AddCommand(newClaimCommand())
 	return command
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"sync"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/kubernetes"
@@ -23,9 +22,6 @@ import (
 	"culvert.dev/culvert/pkg/internal/version"
 	"culvert.dev/culvert/pkg/link"
 )
-
-// maxRetry lets a fleet be back within a minute of an outage's end.
-const maxRetry = 20 * time.Second
 
 func (o *options) run(ctx context.Context) error {
 	if err := o.validate(); err != nil {
@@ -50,6 +46,7 @@ func (o *options) run(ctx context.Context) error {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
 	klog.FromContext(ctx).Info("Starting", "version", version.String(), "node", o.nodeName, "apiServer", config.Host)
+	o.foreign.Explain(ctx)
 
 	ctx, stop := context.WithCancel(ctx)
 	var tasks sync.WaitGroup
@@ -58,7 +55,9 @@ func (o *options) run(ctx context.Context) error {
 
 	var listed latest.Value[ports.Set]
 	_, loaded := listed.Watch()
-	tasks.Go(func() { ports.Watch(ctx, o.portsDir, o.kubeletPort, listed.Set) })
+	tasks.Go(func() {
+		ports.Watch(ctx, o.portsDir, o.kubeletPort, func(set ports.Set) { listed.Set(set.WithHTTP(o.readOnlyPort)) })
+	})
 	<-loaded
 
 	registry := daemon.NewRegistry()
@@ -68,7 +67,7 @@ func (o *options) run(ctx context.Context) error {
 		Identity:  holder,
 		Addresses: o.addresses(servers),
 		Dialer:    &uplink.Dialer{Proxy: uplink.ProxyFromEnvironment()},
-		MaxRetry:  maxRetry,
+		MaxRetry:  tether.AgentMaxRetry,
 		Link: link.Config{
 			Budget:     link.NewBudget(int(o.bufferBudget)),
 			MaxStreams: o.maxStreams,

@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"crypto/x509"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -85,7 +86,8 @@ func droppedRoot(old, current *pki.Trust) bool {
 	})
 }
 
-// spreadPerNode makes a fleet redial at about a thousand agents a second.
+// spreadPerNode makes one replica's share of the fleet redial at about a
+// thousand agents a second.
 const spreadPerNode = time.Millisecond
 
 func (s *server) greeting() tether.Greeting {
@@ -94,12 +96,21 @@ func (s *server) greeting() tether.Greeting {
 		greeting.Info = info.Revision
 	}
 	if view := s.cluster.Views.Get(); view != nil {
-		greeting.Spread = (time.Duration(view.EdgeNodes) * spreadPerNode).Truncate(100 * time.Millisecond)
+		share := view.EdgeNodes / (1 + len(s.mesh.Serving()))
+		greeting.Spread = (time.Duration(share) * spreadPerNode).Truncate(100 * time.Millisecond)
 	}
 	if greeting.Draining {
 		greeting.Spread = min(greeting.Spread, s.shutdownGrace/2)
 	}
 	return greeting
+}
+
+// recallRelayed has the agents that come here through a stopping replica find
+// another way, while their present one still works.
+func (s *server) recallRelayed(relay []netip.Addr) {
+	greeting := s.greeting()
+	greeting.Redial, greeting.Spread = true, min(greeting.Spread, s.shutdownGrace/2)
+	s.agents.GreetFrom(relay, greeting)
 }
 
 func (s *server) greetAll() {

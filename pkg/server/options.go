@@ -1,19 +1,15 @@
 package server
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
-	"math"
 	"net/netip"
+	"os"
 	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
-	"k8s.io/apimachinery/pkg/labels"
 
 	"culvert.dev/culvert/pkg/internal/daemon"
-	"culvert.dev/culvert/pkg/internal/dnat"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 	"culvert.dev/culvert/pkg/server/internal/namedoors"
@@ -26,6 +22,7 @@ type port struct {
 	purpose string
 	number  uint16
 	allowed *daemon.List[netip.Prefix] // nil if every source is served
+	host    string                     // replaces --bind-address if set
 }
 
 func (p *port) flag() string { return p.name + "-port" }
@@ -37,13 +34,17 @@ type options struct {
 	daemonSet     string
 	stateDir      string
 	hostAddresses *daemon.List[netip.Addr]
-	edgeSelector  string
+	edgeSelectors []string
+	foreign       *daemon.ForeignFlags
 
 	bindAddress                             string
 	link, address, name, http, metrics, dns port
 	firstTLSPort                            uint16
 	allowed                                 *daemon.List[netip.Prefix]
-	connectSocket                           string
+	connect, konnectivity                   port
+	egress                                  egressOptions
+	stock                                   stockOptions
+	readOnlyPort                            uint16
 	serverAddresses                         *daemon.List[uplink.Address]
 	kubeletPort                             uint16
 	portsDir                                string
@@ -56,6 +57,7 @@ type options struct {
 	dnsAnswer     *daemon.List[netip.Addr]
 	dnsUpstreams  *daemon.List[netip.AddrPort]
 	clusterDomain string
+	yurtHosts     bool
 
 	lifetime                    time.Duration
 	approval                    string
@@ -80,12 +82,14 @@ type options struct {
 func newOptions() *options {
 	ranges := func() *daemon.List[netip.Prefix] { return daemon.NewList("CIDRs", sources.ParseRange) }
 	return &options{
-		link:            port{"link", "agents and other replicas", tether.DefaultPort, nil},
-		address:         port{"address", "connections caught by address", 10290, ranges()},
-		name:            port{"name", "kubelet connections by name", 10263, ranges()},
-		http:            port{"http", "plain HTTP by name", 10264, ranges()},
-		metrics:         port{"metrics", "/metrics, /links, /healthz and /readyz", 10265, ranges()},
-		dns:             port{"dns", "DNS, over UDP and TCP", 10253, ranges()},
+		link:            port{name: "link", purpose: "agents and other replicas", number: tether.DefaultPort},
+		address:         port{name: "address", purpose: "connections caught by address", number: 10290, allowed: ranges()},
+		name:            port{name: "name", purpose: "kubelet connections by name", number: 10263, allowed: ranges()},
+		http:            port{name: "http", purpose: "plain HTTP by name", number: 10264, allowed: ranges()},
+		metrics:         port{name: "metrics", purpose: "/metrics, /links, /healthz and /readyz", number: 10265, allowed: ranges()},
+		dns:             port{name: "dns", purpose: "DNS, over UDP and TCP", number: 10253, allowed: ranges()},
+		connect:         port{name: "connect", purpose: "HTTPConnect over mutual TLS", number: 8131, allowed: ranges()},
+		konnectivity:    port{name: "konnectivity", purpose: "stock konnectivity agents", number: 8132},
 		allowed:         ranges(),
 		hostAddresses:   daemon.NewAddresses(),
 		dnsAnswer:       daemon.NewAddresses(),
@@ -97,17 +101,32 @@ func newOptions() *options {
 }
 
 func (o *options) ports() []*port {
-	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns}
+	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns, &o.connect, &o.konnectivity}
+}
+
+// serves reports whether a port's feature is on.
+func (o *options) serves(p *port) bool {
+	switch p {
+	case &o.address:
+		return o.intercept
+	case &o.dns:
+		return o.serveDNS
+	case &o.connect:
+		return o.egress.tlsDir != ""
+	case &o.konnectivity:
+		return o.stock.tlsDir != ""
+	}
+	return true
 }
 
 func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "credentials to use outside a pod")
 	flags.StringVar(&o.namespace, "namespace", "culvert-system", "the namespace that Culvert is installed in")
-	flags.StringVar(&o.nodeName, "node-name", "", "the name of the node that this replica runs on (required)")
+	flags.StringVar(&o.nodeName, "node-name", os.Getenv("NODE_NAME"), "the name of the node that this replica runs on (required, unless $NODE_NAME gives it)")
 	flags.StringVar(&o.daemonSet, "daemonset", "culvert-server", "the DaemonSet to ask, when stopping, whether a successor will take over the rules")
 	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/culvert", "where to keep the key and the certificate")
 	flags.Var(o.hostAddresses, "host-addresses", "addresses that are this replica's own, beside those of its interfaces")
-	flags.StringVar(&o.edgeSelector, "edge-selector", "openyurt.io/is-edge-worker=true", "the label selector that edge nodes match")
+	flags.StringArrayVar(&o.edgeSelectors, "edge-selector", []string{"openyurt.io/is-edge-worker=true"}, "a label selector that edge nodes match; repeat it for \"or\"")
 
 	flags.StringVar(&o.bindAddress, "bind-address", "", "the IP address to listen on (default: all; connections caught by address are always taken on all)")
 	flags.Var(o.allowed, "allowed-sources", "sources to serve, beside the replicas' hosts (default: private ranges)")
@@ -118,9 +137,11 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 		}
 	}
 	flags.Uint16Var(&o.firstTLSPort, "tls-ports-from", 10300, fmt.Sprintf("the first of %d ports for listed TLS ports by name", namedoors.Span))
-	flags.StringVar(&o.connectSocket, "connect-socket", "", "a Unix socket on which to take HTTP CONNECT requests for nodes")
+	o.egress.addFlags(flags)
+	o.stock.addFlags(flags)
 	flags.Var(o.serverAddresses, "server-address", "addresses for agents to dial, as host[:port] or a ws:// or wss:// URL (default: discovered)")
 	flags.Uint16Var(&o.kubeletPort, "kubelet-port", 10250, "the kubelets' port")
+	flags.Uint16Var(&o.readOnlyPort, "kubelet-read-only-port", 0, "the kubelets' plain-HTTP port, to carry it whatever the ConfigMap lists")
 	flags.StringVar(&o.portsDir, "ports-dir", "", "where the ConfigMap that lists further ports is mounted")
 
 	flags.BoolVar(&o.intercept, "intercept", true, "catch connections to edge nodes' addresses with iptables")
@@ -131,6 +152,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.Var(o.dnsAnswer, "dns-answer", "the addresses that an edge node's name resolves to (default: Service culvert's)")
 	flags.Var(o.dnsUpstreams, "dns-upstream", "where to send other queries, as IP[:port] (default: Service kube-system/kube-dns, then the host's resolvers)")
 	flags.StringVar(&o.clusterDomain, "cluster-domain", "cluster.local", "the cluster's DNS domain")
+	flags.BoolVar(&o.yurtHosts, "yurt-tunnel-nodes", false, "also write the records to ConfigMap yurt-tunnel-nodes, in yurt-tunnel's format")
 
 	flags.DurationVar(&o.lifetime, "certificate-lifetime", 30*24*time.Hour, "how long certificates last, from 1m")
 	flags.StringVar(&o.approval, "approval", "auto", "who approves valid certificate requests: auto, or manual for a person")
@@ -163,78 +185,4 @@ func parseUpstream(text string) (netip.AddrPort, error) {
 		return upstream, fmt.Errorf("%q is not an IP address with an optional port", text)
 	}
 	return upstream, nil
-}
-
-// parsed holds the flags that need reading beyond their type.
-type parsed struct {
-	edge    labels.Selector
-	backend dnat.Backend
-}
-
-// validate reports every bad flag at once.
-func (o *options) validate() (parsed, error) {
-	var p parsed
-	var edgeErr, backendErr, bindErr error
-	if p.edge, edgeErr = labels.Parse(o.edgeSelector); edgeErr == nil && p.edge.Empty() {
-		edgeErr = errors.New("it is empty, and would make every node an edge node")
-	}
-	p.backend, backendErr = dnat.ParseBackend(o.backend)
-	_, bindErr = netip.ParseAddr(cmp.Or(o.bindAddress, "::"))
-	return p, errors.Join(
-		inFlag("edge-selector", edgeErr),
-		inFlag("iptables-backend", backendErr),
-		inFlag("bind-address", bindErr),
-		require(o.approval == "auto" || o.approval == "manual", "approval", "%q is neither auto nor manual", o.approval),
-		require(o.lifetime >= time.Minute, "certificate-lifetime", "%s is under the minimum of 1m", o.lifetime),
-		require(o.shutdownGrace >= 0, "shutdown-grace", "%s is negative", o.shutdownGrace),
-		o.validatePorts(),
-		daemon.CheckName("node-name", o.nodeName),
-		daemon.CheckName("namespace", o.namespace),
-		daemon.CheckName("daemonset", o.daemonSet),
-		daemon.CheckName("ca-secret", o.caSecret),
-		daemon.CheckName("agent-service-account", o.agentAccount),
-		daemon.CheckName("server-service-account", o.serverAccount),
-		daemon.CheckName("cluster-domain", strings.ToLower(strings.TrimSuffix(o.clusterDomain, "."))),
-		daemon.CheckPositive("kubelet-port", o.kubeletPort),
-		daemon.CheckPositive("resync-period", o.resyncPeriod),
-		daemon.CheckPositive("handshake-timeout", o.handshakeTimeout),
-		daemon.CheckPositive("max-handshake-rate", o.maxHandshakeRate),
-		daemon.CheckPositive("max-pending", o.maxPending),
-		daemon.CheckPositive("max-pending-per-source", o.maxPendingPerSource),
-		daemon.CheckPositive("max-streams-per-link", o.maxStreamsPerLink),
-		daemon.CheckPositive("max-header-bytes", o.maxHeaderBytes),
-		daemon.CheckPositive("max-csrs-per-node", o.maxCSRsPerNode),
-	)
-}
-
-func (o *options) validatePorts() error {
-	problems := []error{require(o.firstTLSPort > 0 && o.firstTLSPort <= math.MaxUint16-namedoors.Span,
-		"tls-ports-from", "%d is not the first of %d ports", o.firstTLSPort, namedoors.Span)}
-	taken := map[uint16]string{}
-	for _, p := range o.ports() {
-		problems = append(problems,
-			daemon.CheckPositive(p.flag(), p.number),
-			require(taken[p.number] == "", p.flag(), "%d is also --%s; give each its own port", p.number, taken[p.number]),
-			require(!o.layout().IsTLS(p.number), p.flag(), "%d is among the ports that --tls-ports-from sets aside; move one", p.number))
-		taken[p.number] = p.flag()
-	}
-	return errors.Join(problems...)
-}
-
-func (o *options) layout() namedoors.Layout {
-	return namedoors.Layout{Plain: o.http.number, FirstTLS: o.firstTLSPort}
-}
-
-func require(ok bool, flag, format string, args ...any) error {
-	if ok {
-		return nil
-	}
-	return inFlag(flag, fmt.Errorf(format, args...))
-}
-
-func inFlag(flag string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("--%s: %w", flag, err)
 }

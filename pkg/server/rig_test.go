@@ -52,9 +52,11 @@ type replica struct {
 	address  netip.AddrPort
 	identity *identity
 	agents   *agents.Registry
+	guests   *replicas.Host
 	mesh     *replicas.Mesh
 	router   *router.Router
 	draining atomic.Bool
+	info     latest.Value[string]
 }
 
 // identity stands in for a pki.Holder.
@@ -122,14 +124,23 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 			return "", false
 		},
 		Revoked: []string{"stolen"},
+		LinkedElsewhere: func(node string) time.Time {
+			location, _ := p.mesh.Locate(node)
+			return location.Since
+		},
 		Changed: func(_, node string, _ error) { guests.Announce(node) },
 	})
 	guests = replicas.NewHost(p.agents, nil)
+	p.guests = guests
 	p.mesh = replicas.NewMesh(replicas.Options{
 		Endpoints: api.DiscoveryV1().EndpointSlices("ns"),
 		Self:      id,
 		IsSelf:    func(endpoint netip.AddrPort) bool { return endpoint == p.address },
 		Identity:  p.identity,
+		Announced: p.agents.RecheckMoved,
+		Stopping: func(hosts []netip.Addr) {
+			p.agents.GreetFrom(hosts, tether.Greeting{Replica: id, Redial: true})
+		},
 	})
 	p.router = router.New(router.Options{View: r.view.Get, Local: p.agents.Get, Remote: p.mesh.Locate, Reporter: reporter})
 	port := &linkport.Port{
@@ -145,7 +156,7 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 }
 
 func (p *replica) greeting() tether.Greeting {
-	return tether.Greeting{Replica: p.id, Draining: p.draining.Load()}
+	return tether.Greeting{Replica: p.id, Info: p.info.Get(), Draining: p.draining.Load()}
 }
 
 func (r *rig) run(task func(context.Context)) {

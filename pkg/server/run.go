@@ -12,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/dnat"
+	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/version"
 	"culvert.dev/culvert/pkg/server/internal/successor"
 )
@@ -35,6 +36,7 @@ func (o *options) run(stop context.Context) error {
 		return err
 	}
 	klog.FromContext(stop).Info("Starting", "version", version.String(), "node", o.nodeName, "replica", s.id)
+	o.foreign.Explain(stop)
 	lasting := context.WithoutCancel(stop)
 
 	s.events.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: s.client.CoreV1().Events("")})
@@ -62,10 +64,13 @@ func (o *options) run(stop context.Context) error {
 	if stopIntercepting(); s.interceptor != nil {
 		s.settleRules(lasting)
 	}
-	s.agents.Close()
 	s.guests.Close()
+	s.agents.Close()
+	goodbyes := time.After(tether.GoodbyeTime)
 	stopServing()
-	return tasks.Wait()
+	err = tasks.Wait()
+	<-goodbyes
+	return err
 }
 
 // start runs a task, and returns a function that ends it and waits for it.
@@ -105,7 +110,7 @@ func (s *server) drain(ctx context.Context) {
 		return agent != nil && (agent.Session.Streams() > 0 || (others > 0 && !moved))
 	}
 	_ = wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, s.shutdownGrace, true, func(context.Context) (bool, error) {
-		return time.Now().After(stays) && s.router.Count() == 0 && !slices.ContainsFunc(s.agents.Nodes(), busy), nil
+		return time.Now().After(stays) && s.router.Count() == 0 && !s.mesh.Relaying() && !slices.ContainsFunc(s.agents.Nodes(), busy), nil
 	})
 }
 

@@ -20,6 +20,9 @@ import (
 func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
 	tasks.Go(func() error { return s.serveLinks(ctx) })
 	tasks.Go(func() error { return s.serveStatus(ctx) })
+	if s.serves(&s.konnectivity) {
+		tasks.Go(func() error { return s.serveStockAgents(ctx) })
+	}
 	if s.serveDNS {
 		tasks.Go(func() error { return s.newDNS().Serve(ctx, s.sockets.dns, s.sockets.tcp[&s.dns]) })
 	}
@@ -36,9 +39,7 @@ func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
 	if s.intercept {
 		tasks.Go(func() error { return doors.ServeAddress(ctx, s.fenced(&s.address)) })
 	}
-	if s.sockets.connect != nil {
-		tasks.Go(func() error { return doors.ServeConnect(ctx, s.sockets.connect) })
-	}
+	s.serveEgress(ctx, tasks, doors)
 	further := &namedoors.Listeners{Layout: s.layout(), Views: &s.cluster.Views, Doors: doors, Listen: s.listenByName}
 	tasks.Go(func() error {
 		further.Run(ctx)
@@ -70,7 +71,7 @@ func (s *server) serveLinks(ctx context.Context) error {
 		TLS:              pki.ServerTLS(s.holder),
 		Agents:           s.agents,
 		Replicas:         s.guests,
-		Relay:            s.mesh.Relay,
+		Relay:            s.relay,
 		Greeting:         s.greeting,
 		Unable:           s.cluster.Ready,
 		Gate:             inbound.NewGate(s.maxPending, s.maxPendingPerSource),
@@ -80,6 +81,14 @@ func (s *server) serveLinks(ctx context.Context) error {
 		Reporter:         s.reporter,
 	}
 	return links.Serve(ctx, s.sockets.tcp[&s.link])
+}
+
+// relay takes on no new connection while this replica is stopping.
+func (s *server) relay(ctx context.Context, owner string) func(net.Conn) {
+	if s.draining.Load() {
+		return nil
+	}
+	return s.mesh.Relay(ctx, owner)
 }
 
 func (s *server) newDNS() *nodedns.Server {

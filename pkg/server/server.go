@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
@@ -54,6 +55,7 @@ type server struct {
 	authority *authority.Authority
 	election  *leader.Election
 
+	budget *link.Budget
 	agents *agents.Registry
 	guests *replicas.Host
 	mesh   *replicas.Mesh
@@ -78,6 +80,7 @@ func newServer(ctx context.Context, o *options, p parsed, opened *sockets) (*ser
 		EdgeSelector: p.edge,
 		PortsDir:     o.portsDir,
 		KubeletPort:  o.kubeletPort,
+		ReadOnlyPort: o.readOnlyPort,
 		DNSAnswer:    o.dnsAnswer.Values,
 	})
 	if o.intercept {
@@ -116,26 +119,32 @@ func (s *server) buildReporter(ctx context.Context) {
 }
 
 func (s *server) buildLinks(ctx context.Context) {
-	budget := link.NewBudget(int(s.bufferBudget))
+	s.budget = link.NewBudget(int(s.bufferBudget))
 	s.agents = agents.NewRegistry(agents.Options{
-		Link:    link.Config{Budget: budget, MaxStreams: s.maxStreamsPerLink},
+		Link:    link.Config{Budget: s.budget, MaxStreams: s.maxStreamsPerLink},
 		NodeUID: s.cluster.NodeUID,
 		Revoked: s.revoked.Values,
+		LinkedElsewhere: func(node string) time.Time {
+			location, _ := s.mesh.Locate(node)
+			return location.Since
+		},
 		Changed: func(event, node string, cause error) {
 			s.guests.Announce(node)
 			s.reporter.Link(event, node, cause)
 		},
 	})
-	s.guests = replicas.NewHost(s.agents, budget)
+	s.guests = replicas.NewHost(s.agents, s.budget)
 	s.mesh = replicas.NewMesh(replicas.Options{
 		Endpoints: s.client.DiscoveryV1().EndpointSlices(s.namespace),
 		Self:      s.id,
 		IsSelf:    s.isSelf,
 		Identity:  s.holder,
-		Budget:    budget,
+		Budget:    s.budget,
+		Announced: s.agents.RecheckMoved,
+		Stopping:  s.recallRelayed,
 	})
 	s.hosts = sources.NewHosts(ctx, s.hostAddresses.Values, s.mesh.IsReplica)
-	s.router = router.New(router.Options{View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Reporter: s.reporter})
+	s.router = router.New(router.Options{View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Unaware: s.linkable, Reporter: s.reporter})
 }
 
 func (s *server) isSelf(endpoint netip.AddrPort) bool {
@@ -191,6 +200,9 @@ func (s *server) buildLeader() error {
 			publisher.ServicePorts(s.layout()),
 			publisher.Clashes(s.reporter),
 		},
+	}
+	if s.yurtHosts {
+		s.election.Duties = append(s.election.Duties, publisher.YurtHosts)
 	}
 	return nil
 }

@@ -1,7 +1,9 @@
 package server
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -9,23 +11,26 @@ import (
 	"net"
 	"os"
 	"strconv"
+
+	"culvert.dev/culvert/pkg/internal/keyfiles"
 )
 
 // sockets is all that the server opens before it changes anything, so that a
 // port in use is a plain error at start.
 type sockets struct {
-	tcp     map[*port]net.Listener
-	dns     net.PacketConn // nil without --dns
-	connect net.Listener   // nil without --connect-socket
-	audit   io.Writer      // nil without --audit-log
-	opened  []io.Closer
+	tcp      map[*port]net.Listener
+	dns      net.PacketConn // nil without --dns
+	egress   egressSockets
+	stockTLS *tls.Config // nil without --konnectivity-tls-dir
+	audit    io.Writer   // nil without --audit-log
+	opened   []io.Closer
 }
 
 // open returns the sockets even on error, for the caller to close.
 func (o *options) open(ctx context.Context) (*sockets, error) {
 	s := &sockets{tcp: map[*port]net.Listener{}}
 	for _, p := range o.ports() {
-		if (p == &o.address && !o.intercept) || (p == &o.dns && !o.serveDNS) {
+		if !o.serves(p) {
 			continue
 		}
 		listener, err := o.listen(ctx, p)
@@ -41,11 +46,13 @@ func (o *options) open(ctx context.Context) (*sockets, error) {
 		}
 		s.opened = append(s.opened, s.dns)
 	}
-	if o.connectSocket != "" {
-		if s.connect, err = listenUnix(ctx, o.connectSocket); err != nil {
-			return s, inFlag("connect-socket", err)
+	if o.serves(&o.konnectivity) {
+		if s.stockTLS, err = keyfiles.Dir(o.stock.tlsDir).Server(); err != nil {
+			return s, inFlag("konnectivity-tls-dir", err)
 		}
-		s.opened = append(s.opened, s.connect)
+	}
+	if err := s.openEgress(ctx, &o.egress); err != nil {
+		return s, err
 	}
 	return s, inFlag("audit-log", s.openAudit(o.auditLog))
 }
@@ -74,7 +81,7 @@ func (s *sockets) close() {
 func (o *options) listen(ctx context.Context, p *port) (net.Listener, error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // Its sockets lack options that the doors and the link rely on.
-	host := o.bindAddress
+	host := cmp.Or(p.host, o.bindAddress)
 	switch p {
 	case &o.link:
 		config.KeepAlive = -1 // The agent's heartbeat is the only idle traffic.

@@ -29,15 +29,18 @@ func (s *server) ready() error {
 	if s.interceptor != nil {
 		problems = append(problems, s.interceptor.Ready())
 	}
+	return errors.Join(append(problems, s.linkable())...)
+}
+
+// linkable names what keeps this replica from linking to agents and other replicas.
+func (s *server) linkable() error {
 	switch {
 	case s.holder.Trust() == nil:
-		problems = append(problems, pki.ErrNoTrust, s.authority.Problem())
+		return errors.Join(pki.ErrNoTrust, s.authority.Problem())
 	case s.holder.Current() == nil:
-		problems = append(problems, s.holder.Waiting(), s.authority.Problem())
-	default:
-		problems = append(problems, s.mesh.Ready())
+		return errors.Join(s.holder.Waiting(), s.authority.Problem())
 	}
-	return errors.Join(problems...)
+	return s.mesh.Ready()
 }
 
 // logReadiness writes a line whenever the answer to /readyz changes.

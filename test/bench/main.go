@@ -39,6 +39,7 @@ type section struct {
 func sections() []section {
 	return []section{
 		{name: "throughput", measure: measureThroughput},
+		{name: "grpc", measure: measureGRPC},
 		{name: "long", measure: measureLongPath},
 		{name: "slow", measure: measureSlowPath},
 		{name: "cellular", measure: measureCellularPath},

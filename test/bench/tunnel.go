@@ -39,6 +39,7 @@ type tunnel struct {
 	name          string
 	socket        string // the server's CONNECT front
 	uplink        string // where the agent finds the server
+	dial          func(ctx context.Context, socket, target string) (net.Conn, error)
 	server, agent *testbed.Process
 
 	mu       sync.Mutex
@@ -58,7 +59,7 @@ func (b *bench) start(ctx context.Context, c contender, path testbed.Path, serve
 			err = fmt.Errorf("starting %s: %w", c, err)
 		}
 	}()
-	t := &tunnel{Site: site, name: c.name, socket: filepath.Join(site.Dir, "connect.sock"), arrivals: map[uint64]chan<- net.Conn{}}
+	t := &tunnel{Site: site, dial: connect, name: c.name, socket: filepath.Join(site.Dir, "connect.sock"), arrivals: map[uint64]chan<- net.Conn{}}
 	target, err := site.Edge.Listen(ctx, net.ListenConfig{}, fmt.Sprint(":", kubeletPort))
 	if err != nil {
 		return nil, err
@@ -116,7 +117,7 @@ func (s stream) close() {
 func (t *tunnel) open(ctx context.Context) (stream, error) {
 	ctx, cancel := context.WithTimeout(ctx, openLimit)
 	defer cancel()
-	cloud, err := connect(ctx, t.socket, t.target())
+	cloud, err := t.dial(ctx, t.socket, t.target())
 	if err != nil {
 		return stream{}, err
 	}

@@ -32,12 +32,12 @@ func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
 			return
 		}
 		// The Host header is no guide: the apiserver always sends 127.0.0.1.
-		host, port, ok := splitTarget(head.Request.RequestURI)
-		if ok && port != 0 {
+		target, why := ParseRequest(Connect, head.Request.RequestURI)
+		if why == nil {
 			c.read = head.Behind
-			why = d.carry(ctx, c, c.request(host, port), c.confirmConnect)
+			why = d.carry(ctx, c, c.request(target.Host, target.Port), c.confirmConnect)
 		} else {
-			why = d.reject(c, badTarget("CONNECT", head.Request.RequestURI, "HOST:PORT"))
+			d.reject(c, why)
 		}
 		if why != nil {
 			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)

@@ -34,7 +34,12 @@ const (
 	ByName    Kind = "name"
 	PlainHTTP Kind = "http"
 	Connect   Kind = "connect"
+	GRPC      Kind = "grpc"
 )
+
+// Egress reports whether the door serves an apiserver's egress selector, which
+// sends webhooks and aggregated APIs that way as well as kubelets.
+func (k Kind) Egress() bool { return k == Connect || k == GRPC }
 
 const (
 	defaultHandshakeTimeout = 10 * time.Second

@@ -37,9 +37,10 @@ func (d *Doors) serveRequests(ctx context.Context, c *caller) {
 	l := &loan{conn: inbound.Replay(c.conn, c.read), address: c.conn.LocalAddr(), returned: make(chan struct{})}
 	c.read = nil
 	giveBack := sync.OnceFunc(func() { close(l.returned) })
-	var hijacked bool // Only the connection's goroutine uses it.
+	var hijacked, unserved bool // Only the connection's goroutine uses them.
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			unserved = false
 			defer func() {
 				if hijacked {
 					giveBack()
@@ -50,8 +51,13 @@ func (d *Doors) serveRequests(ctx context.Context, c *caller) {
 		ConnState: func(_ net.Conn, state http.ConnState) {
 			hijacked = state == http.StateHijacked
 			if state == http.StateClosed {
+				if unserved { // net/http has answered, and does not say how.
+					_ = d.reject(c, refusal.New(refusal.BadRequest, "", "a request was malformed, took over %s (--handshake-timeout), "+
+						"or had a header over %d bytes (--max-header-bytes)", d.handshakeTimeout(), d.maxHeaderBytes()))
+				}
 				giveBack()
 			}
+			unserved = state == http.StateActive
 		},
 		BaseContext:                  func(net.Listener) context.Context { return ctx },
 		ReadHeaderTimeout:            d.handshakeTimeout(),

@@ -48,6 +48,15 @@ func splitTarget(target string) (host string, port uint16, ok bool) {
 	return host, port, validHost(host)
 }
 
+// ParseRequest reads the HOST:PORT that an egress door was asked to dial.
+func ParseRequest(kind Kind, target string) (Request, *refusal.Error) {
+	host, port, ok := splitTarget(target)
+	if !ok || port == 0 {
+		return Request{}, badTarget(strings.ToUpper(string(kind)), target, "HOST:PORT")
+	}
+	return Request{Door: kind, Host: host, Port: port}, nil
+}
+
 // plainTarget finds the node and port that a plain HTTP request is for.
 //
 // The node is X-Tunnel-Proxy-Host; else Host, if that is a name; else

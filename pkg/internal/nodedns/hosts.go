@@ -41,3 +41,12 @@ func HostsData(records iter.Seq2[string, []netip.Addr]) (data map[string]string,
 	}
 	return map[string]string{hostsKey: string(hosts)}, true
 }
+
+// YurtHostsData is HostsData as yurt-tunnel writes it: under its key, with the
+// lines sorted whole and no line break at the end.
+func YurtHostsData(records iter.Seq2[string, []netip.Addr]) (data map[string]string, complete bool) {
+	data, complete = HostsData(records)
+	lines := strings.Split(strings.TrimSuffix(data[hostsKey], "\n"), "\n")
+	slices.Sort(lines)
+	return map[string]string{"tunnel-nodes": strings.Join(lines, "\n")}, complete
+}

@@ -65,6 +65,16 @@ func Parse(data map[string]string, kubeletPort uint16) (Set, error) {
 	return s, nil
 }
 
+// WithHTTP returns the set with port as a plain-HTTP port, whichever key had it.
+// Zero adds nothing.
+func (s Set) WithHTTP(port uint16) Set {
+	if port != 0 {
+		s.all, s.http = sorted(s.all, []uint16{port}), sorted(s.http, []uint16{port})
+		s.https = slices.DeleteFunc(s.HTTPS(), func(p uint16) bool { return p == port })
+	}
+	return s
+}
+
 // Listed reports whether the tunnel may carry connections to port.
 func (s Set) Listed(port uint16) bool { return contains(s.all, port) }
 

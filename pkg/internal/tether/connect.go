@@ -21,8 +21,9 @@ import (
 const (
 	dialTimeout      = 6 * time.Second
 	handshakeTimeout = 10 * time.Second
-	// headStart is how long one address may try before the next one joins in.
-	headStart = 400 * time.Millisecond
+	// A head start is how long one address may try before the next one joins in.
+	minHeadStart = 100 * time.Millisecond
+	maxHeadStart = 400 * time.Millisecond
 )
 
 // DefaultPort is the link port, and the port of an address that names none.
@@ -49,13 +50,18 @@ func (t *Tether) connect(ctx context.Context, old *hold, purpose need) (*hold, e
 		old = nil
 	}
 	addresses = order(addresses, old, purpose)
+	headStart := maxHeadStart
+	if old != nil && purpose == needLink && !old.indirect {
+		// Callers are waiting, and the path is known: a live server answers in one round trip.
+		headStart = min(max(3*old.session.RTT(), minHeadStart), maxHeadStart)
+	}
 	if purpose == needMove {
 		old = nil
 	}
 
 	var failures attemptError
 	for len(addresses) > 0 {
-		winner, failed := race(ctx, t.options.Dialer, addresses)
+		winner, failed := race(ctx, t.options.Dialer, addresses, headStart)
 		if winner != nil {
 			if purpose == needLink && old != nil && old.session.State() == link.Connected {
 				_ = winner.conn.Close()
@@ -102,7 +108,7 @@ type dial struct {
 // race dials the addresses in order, starting the next when one fails or has
 // had its head start. It returns the first connection, if any, and the dials
 // that had failed by then.
-func race(ctx context.Context, dialer *uplink.Dialer, addresses []uplink.Address) (winner *dial, failed []dial) {
+func race(ctx context.Context, dialer *uplink.Dialer, addresses []uplink.Address, headStart time.Duration) (winner *dial, failed []dial) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	results := make(chan dial)
@@ -167,6 +173,7 @@ func (t *Tether) handshake(ctx context.Context, to *dial, old *hold) (*hold, err
 	return &hold{
 		session:  session,
 		address:  to.address,
+		indirect: config.Indirect,
 		ours:     ours,
 		theirs:   newServerCertificate(time.Now(), chain, trust),
 		greeting: ParseGreeting(session.PeerMeta()),

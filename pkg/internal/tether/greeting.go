@@ -33,6 +33,9 @@ type Greeting struct {
 	Spread time.Duration
 	// Draining asks the dialer to make a new session at another replica.
 	Draining bool
+	// Redial asks the dialer to move this session to a new connection, because
+	// the replica that relays the present one is stopping.
+	Redial bool
 }
 
 // Meta encodes the greeting.
@@ -40,6 +43,9 @@ func (g Greeting) Meta() link.Meta {
 	meta := link.Meta{"replica": g.Replica, "info": g.Info, "spread": strconv.FormatInt(g.Spread.Milliseconds(), 10)}
 	if g.Draining {
 		meta["drain"] = "true"
+	}
+	if g.Redial {
+		meta["redial"] = "true"
 	}
 	return meta
 }
@@ -52,5 +58,6 @@ func ParseGreeting(meta link.Meta) Greeting {
 		Info:     meta["info"],
 		Spread:   min(time.Duration(milliseconds)*time.Millisecond, maxSpread),
 		Draining: meta["drain"] == "true",
+		Redial:   meta["redial"] == "true",
 	}
 }

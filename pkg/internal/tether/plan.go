@@ -13,7 +13,7 @@ type need int
 const (
 	needNothing   need = iota
 	needLink           // there is no working connection
-	needHandshake      // a certificate was renewed, or is about to expire
+	needHandshake      // a certificate was renewed or is about to expire, or a relay is stopping
 	needMove           // the server is draining
 )
 
@@ -57,7 +57,7 @@ func (p *plan) wait(now time.Time, s situation) time.Duration {
 		case s.urgent || s.need == needHandshake:
 			p.since = now
 		default:
-			p.since, p.due = now, now.Add(upTo(s.spread))
+			p.since, p.due = now, now.Add(upTo(min(s.spread, p.maxRetry)))
 		}
 	}
 	wait := longestSleep

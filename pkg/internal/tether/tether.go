@@ -24,6 +24,10 @@ import (
 	"culvert.dev/culvert/pkg/link"
 )
 
+// GoodbyeTime is how long a process stays after closing its sessions, which tell
+// their peers in the background. A peer that is not told waits for a resumption.
+const GoodbyeTime = 50 * time.Millisecond
+
 // Identity is a rotating certificate. *pki.Holder is one.
 type Identity interface {
 	pki.Credentials
@@ -50,18 +54,20 @@ type Options struct {
 	// Greeted is called after each handshake and each notice.
 	Greeted func(Greeting)
 	// Failed is called after each attempt that left the tether without a link.
-	Failed func()
+	Failed func(cause error)
 }
 
 // Tether holds a link.
 type Tether struct {
 	options Options
 	bell    latest.Bell
+	news    latest.Bell // a reason to think that the next attempt will go better
 	repeats *throttle.Repeats
 
 	mu      sync.Mutex
 	held    *hold // nil until the first link
 	problem error // why the link is not up
+	loss    error // why it went down, until that is logged
 	// early is a notice that overtook the end of the handshake before it.
 	early notice
 
@@ -79,6 +85,7 @@ type notice struct {
 type hold struct {
 	session  *link.Session
 	address  uplink.Address
+	indirect bool // through a proxy or a WebSocket
 	ours     *tls.Certificate
 	theirs   serverCertificate
 	greeting Greeting // guarded by Tether.mu
@@ -89,6 +96,7 @@ func New(options Options) *Tether {
 	t := &Tether{
 		options: options,
 		bell:    latest.NewBell(),
+		news:    latest.NewBell(),
 		repeats: throttle.New(5*time.Minute, 20),
 		problem: errors.New("no attempt to link has finished yet"),
 		plan:    plan{maxRetry: options.MaxRetry},
@@ -116,7 +124,7 @@ func Up(session *link.Session) bool {
 }
 
 // Reconsider tells the tether that the addresses or the trust bundle changed.
-func (t *Tether) Reconsider() { t.bell.Ring() }
+func (t *Tether) Reconsider() { t.news.Ring() }
 
 // Run keeps the link until ctx ends, and then closes it. Call it once.
 func (t *Tether) Run(ctx context.Context) {
@@ -137,6 +145,8 @@ func (t *Tether) Run(ctx context.Context) {
 		case <-ctx.Done():
 		case <-timer.C:
 		case <-t.bell:
+		case <-t.news:
+			t.plan.hurry()
 		case <-renewed:
 			t.plan.hurry()
 		}
@@ -171,7 +181,7 @@ func (t *Tether) situation(now time.Time) situation {
 		s.need, s.urgent = needLink, held.session.Streams() > 0
 	case greeting.Draining && !t.options.Stay:
 		s.need = needMove
-	case now.After(held.theirs.refreshAt), ours != nil && !slices.Equal(ours.Certificate[0], held.ours.Certificate[0]):
+	case greeting.Redial, now.After(held.theirs.refreshAt), ours != nil && !slices.Equal(ours.Certificate[0], held.ours.Certificate[0]):
 		s.need = needHandshake
 	}
 	return s
@@ -180,14 +190,14 @@ func (t *Tether) situation(now time.Time) situation {
 func (t *Tether) attempt(ctx context.Context, s situation) {
 	logger := klog.FromContext(ctx)
 	t.mu.Lock()
-	old, lost := t.held, t.problem
+	old := t.held
 	t.early = notice{}
 	t.mu.Unlock()
-	if old != nil && s.need == needLink && !t.plan.tried && !Up(old.session) {
-		logger.Info("Lost the link", "address", old.address.String(), "cause", lost)
-	}
 
+	// A link that went silent is only doubted when its first attempt starts.
+	t.logLoss(logger)
 	fresh, err := t.connect(ctx, old, s.need)
+	t.logLoss(logger)
 	t.plan.attempted(time.Now(), s, err == nil)
 	if err != nil {
 		if ctx.Err() == nil && !errors.Is(err, errRecovered) {
@@ -211,20 +221,31 @@ func (t *Tether) attempt(ctx context.Context, s situation) {
 	t.tell(greeting)
 }
 
+// logLoss says why the link went down, once.
+func (t *Tether) logLoss(logger klog.Logger) {
+	t.mu.Lock()
+	held, loss := t.held, t.loss
+	t.loss = nil
+	t.mu.Unlock()
+	if loss != nil {
+		logger.Info("Lost the link", "address", held.address.String(), "cause", loss)
+	}
+}
+
 func (t *Tether) failed(logger klog.Logger, err error) {
 	t.mu.Lock()
 	t.problem = err
 	t.mu.Unlock()
 	_, down := t.Linked()
-	if t.repeats.Allow(withoutDigits(err.Error())) {
-		message := "Not linked; will keep trying"
-		if down == nil {
-			message = "Could not replace the link's connection; will keep trying"
-		}
+	message := "Not linked; will keep trying"
+	if down == nil {
+		message = "Could not replace the link's connection; will keep trying"
+	}
+	if t.repeats.Allow(message + withoutDigits(err.Error())) {
 		logger.Info(message, "cause", err)
 	}
 	if down != nil && t.options.Failed != nil {
-		t.options.Failed()
+		t.options.Failed(err)
 	}
 }
 
@@ -233,10 +254,13 @@ func withoutDigits(text string) string {
 	return string(slices.DeleteFunc([]byte(text), func(c byte) bool { return '0' <= c && c <= '9' }))
 }
 
-func (t *Tether) stateChanged(session *link.Session, _ link.State, cause error) {
+func (t *Tether) stateChanged(session *link.Session, state link.State, cause error) {
 	t.mu.Lock()
 	if cause != nil && t.held != nil && t.held.session == session {
 		t.problem = fmt.Errorf("the link to %s was lost: %w", t.held.address, cause)
+		if state != link.Doubted {
+			t.loss = cause
+		}
 	}
 	t.mu.Unlock()
 	t.bell.Ring()
@@ -282,4 +306,5 @@ func (t *Tether) release() {
 	for _, session := range t.retired {
 		session.Close(&link.Error{Code: link.CodeShutdown, Message: "it is stopping"})
 	}
+	time.Sleep(GoodbyeTime)
 }

@@ -8,10 +8,12 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
@@ -25,6 +27,9 @@ type Options struct {
 	// NodeUID returns the UID of the Node of that name, if one exists.
 	NodeUID func(name string) (string, bool)
 	Revoked []string
+	// LinkedElsewhere returns when a node's agent last linked to another replica,
+	// or the zero time. It may be nil.
+	LinkedElsewhere func(node string) time.Time
 	// Changed hears that a node's link came, went or moved. It must not block.
 	Changed func(event, node string, cause error)
 }
@@ -34,6 +39,7 @@ type Agent struct {
 	Session *link.Session
 	Since   time.Time
 
+	source   netip.Addr
 	identity pki.Identity
 	chain    []*x509.Certificate
 	expiry   *time.Timer
@@ -99,7 +105,7 @@ func (r *Registry) Accept(ctx context.Context, conn net.Conn, identity pki.Ident
 		return nil, fmt.Errorf("starting the link: %w", err)
 	}
 
-	agent := &Agent{Session: session, Since: time.Now(), identity: identity, chain: chain}
+	agent := &Agent{Session: session, Since: time.Now(), source: inbound.Source(conn).Addr(), identity: identity, chain: chain}
 	agent.expiry = time.AfterFunc(time.Until(identity.Expires), func() {
 		session.Close(&link.Error{Code: tether.CodeStaleIdentity, Message: "the agent's certificate expired without being renewed"})
 	})
@@ -158,10 +164,25 @@ func (r *Registry) stateChanged(session *link.Session, state link.State, cause e
 	r.mu.Unlock()
 	switch {
 	case agent == nil:
+	case state == link.Doubted:
+		r.RecheckMoved(agent.identity.Name)
 	case state == link.Suspended:
 		r.options.Changed("suspended", agent.identity.Name, cause)
+		r.RecheckMoved(agent.identity.Name)
 	case state == link.Closed:
 		r.options.Changed("closed", agent.identity.Name, cause)
+	}
+}
+
+// RecheckMoved ends a silent session whose agent has started another elsewhere.
+// Nobody will resume it, and callers' pooled connections would hang on it.
+func (r *Registry) RecheckMoved(node string) {
+	agent := r.held(node)
+	if agent == nil || r.options.LinkedElsewhere == nil || agent.Session.State() == link.Connected {
+		return
+	}
+	if r.options.LinkedElsewhere(node).After(agent.Since) {
+		agent.Session.Close(&link.Error{Code: link.CodeReplaced, Message: "the agent has linked to another replica"})
 	}
 }
 
@@ -178,7 +199,7 @@ func (r *Registry) RecheckNodes() {
 func (r *Registry) RecheckTrust(trust *pki.Trust) {
 	for _, node := range r.Nodes() {
 		agent := r.held(node)
-		if agent == nil {
+		if agent == nil || agent.chain == nil { // A stock konnectivity agent has none.
 			continue
 		}
 		if err := trust.Verify(agent.chain, pki.Agent); err != nil && r.held(node) == agent {
@@ -193,6 +214,16 @@ func (r *Registry) Greet(greeting tether.Greeting) {
 	meta := greeting.Meta()
 	for _, agent := range r.all() {
 		_ = agent.Session.Notify(meta)
+	}
+}
+
+// GreetFrom sends a notice to the agents whose connections come from the given hosts.
+func (r *Registry) GreetFrom(hosts []netip.Addr, greeting tether.Greeting) {
+	meta := greeting.Meta()
+	for _, agent := range r.all() {
+		if slices.Contains(hosts, agent.source) {
+			_ = agent.Session.Notify(meta)
+		}
 	}
 }
 

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes"
 
 	"culvert.dev/culvert/pkg/internal/kube"
@@ -29,9 +28,10 @@ const rebuildPause = 100 * time.Millisecond
 type Options struct {
 	Client       kubernetes.Interface
 	Namespace    string
-	EdgeSelector labels.Selector
+	EdgeSelector EdgeSelector
 	PortsDir     string
 	KubeletPort  uint16
+	ReadOnlyPort uint16
 	// DNSAnswer, if set, replaces Service culvert's address in DNS answers.
 	DNSAnswer []netip.Addr
 }
@@ -84,7 +84,7 @@ func (w *Watcher) Run(ctx context.Context) {
 	tasks.Go(func() { w.services.Run(ctx) })
 	tasks.Go(func() {
 		ports.Watch(ctx, w.options.PortsDir, w.options.KubeletPort, func(listed ports.Set) {
-			w.ports.Set(&listed)
+			w.ports.Set(new(listed.WithHTTP(w.options.ReadOnlyPort)))
 			w.bell.Ring()
 		})
 	})

@@ -12,7 +12,7 @@ import (
 )
 
 func TestView(t *testing.T) {
-	allButCloud, _ := labels.Parse("site!=cloud")
+	allButCloud, _ := ParseEdgeSelector("never=true", "site!=cloud")
 	nodes := map[string]node{}
 	add := func(name string, set labels.Set, addresses ...corev1.NodeAddress) {
 		nodes[name] = trimNode(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: set}, Status: corev1.NodeStatus{Addresses: addresses}}, allButCloud)

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/labels"
 
 	"culvert.dev/culvert/pkg/internal/route"
 )
@@ -18,8 +17,8 @@ type node struct {
 	controlPlane bool
 }
 
-func trimNode(n *corev1.Node, edge labels.Selector) node {
-	trimmed := node{Node: route.Node{Name: n.Name, UID: string(n.UID), Edge: edge.Matches(labels.Set(n.Labels))}}
+func trimNode(n *corev1.Node, edge EdgeSelector) node {
+	trimmed := node{Node: route.Node{Name: n.Name, UID: string(n.UID), Edge: edge.matches(n.Labels)}}
 	_, trimmed.controlPlane = n.Labels[controlPlaneLabel]
 	var internal, external []string
 	for _, address := range n.Status.Addresses {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"iter"
+	"net/netip"
 	"strings"
 	"sync"
 	"time"
@@ -96,16 +98,23 @@ func (p *Publisher) keepConfigMap(ctx context.Context, name string, wanted func(
 }
 
 // Hosts keeps the DNS records in ConfigMap culvert-nodes.
-func (p *Publisher) Hosts(ctx context.Context) {
+func (p *Publisher) Hosts(ctx context.Context) { p.keepHosts(ctx, hostsName, nodedns.HostsData) }
+
+// YurtHosts keeps them where yurt-tunnel's CoreDNS reads them.
+func (p *Publisher) YurtHosts(ctx context.Context) {
+	p.keepHosts(ctx, "yurt-tunnel-nodes", nodedns.YurtHostsData)
+}
+
+func (p *Publisher) keepHosts(ctx context.Context, name string, format func(iter.Seq2[string, []netip.Addr]) (map[string]string, bool)) {
 	var source *cluster.View
 	var data map[string]string
 	complete := true
-	p.keepConfigMap(ctx, hostsName, func(view *cluster.View) map[string]string {
+	p.keepConfigMap(ctx, name, func(view *cluster.View) map[string]string {
 		if view != source {
 			was := complete
-			data, complete = nodedns.HostsData(view.Records())
+			data, complete = format(view.Records())
 			if source = view; was && !complete {
-				klog.FromContext(ctx).Error(nil, "The node names no longer fit in a ConfigMap; point resolvers at Service culvert-dns, which has them all", "configMap", hostsName)
+				klog.FromContext(ctx).Error(nil, "The node names no longer fit in a ConfigMap; point resolvers at Service culvert-dns, which has them all", "configMap", name)
 			}
 		}
 		return data

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -65,9 +66,7 @@ func (p *Port) handle(ctx context.Context, socket net.Conn) {
 
 	conn, owner, err := p.peek(limited, socket)
 	if err != nil {
-		if !errors.Is(err, uplink.ErrProbe) {
-			p.Reporter.Stranger("bad_handshake", source, err)
-		}
+		p.reportFailure(limited, source, err)
 		return
 	}
 	if err := p.awaitTurn(limited); err != nil {
@@ -82,15 +81,29 @@ func (p *Port) handle(ctx context.Context, socket net.Conn) {
 		return
 	}
 
+	before := p.Greeting()
 	secured := tls.Server(link.Wire(conn), p.TLS)
 	identity, err := identify(limited, secured)
 	if err != nil {
 		_ = conn.Close()
-		p.Reporter.Stranger("bad_handshake", source, err)
+		p.reportFailure(limited, source, err)
 		return
 	}
-	if err := p.admit(limited, secured, identity, owner); err != nil {
+	if err := p.admit(limited, secured, identity, owner, before); err != nil {
 		p.Reporter.Link("refused", identity.Name, err)
+	}
+}
+
+// reportFailure tells a caller that ran into a limit from one that is merely wrong.
+func (p *Port) reportFailure(limited context.Context, source netip.Addr, err error) {
+	switch {
+	case errors.Is(err, uplink.ErrProbe):
+	case errors.Is(err, inbound.ErrTooLarge):
+		p.Reporter.Stranger("limit", source, fmt.Errorf("a TLS hello that is too large, or an HTTP header over %d bytes (--max-header-bytes)", p.MaxHeaderBytes))
+	case errors.Is(limited.Err(), context.DeadlineExceeded):
+		p.Reporter.Stranger("limit", source, fmt.Errorf("no handshake within %s (--handshake-timeout)", p.HandshakeTimeout))
+	default:
+		p.Reporter.Stranger("bad_handshake", source, err)
 	}
 }
 
@@ -104,7 +117,7 @@ func (p *Port) peek(ctx context.Context, socket net.Conn) (net.Conn, string, err
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	serverName, read, err := inbound.ReadHello(conn)
 	if !stop() {
-		err = fmt.Errorf("no TLS hello within %s (--handshake-timeout)", p.HandshakeTimeout)
+		err = ctx.Err()
 	}
 	if err != nil {
 		_ = conn.Close()
@@ -130,7 +143,8 @@ func identify(ctx context.Context, conn *tls.Conn) (pki.Identity, error) {
 	return pki.Peer(conn.ConnectionState())
 }
 
-func (p *Port) admit(ctx context.Context, conn *tls.Conn, identity pki.Identity, owner string) error {
+// admit hands conn to its role's owner. before is the greeting from before TLS began.
+func (p *Port) admit(ctx context.Context, conn *tls.Conn, identity pki.Identity, owner string, before tether.Greeting) error {
 	greeting := p.Greeting()
 	acceptor, unable := p.Replicas, error(nil)
 	if identity.Role == pki.Agent {
@@ -148,8 +162,15 @@ func (p *Port) admit(ctx context.Context, conn *tls.Conn, identity pki.Identity,
 	if err != nil {
 		return err
 	}
-	// A notice sent to all during this handshake has passed the session by.
-	if now := p.Greeting(); now != greeting {
+	// What was done to all sessions during this handshake has passed this one by.
+	now := p.Greeting()
+	if now.Info != before.Info {
+		if err := p.TLS.VerifyConnection(conn.ConnectionState()); err != nil {
+			session.Close(&link.Error{Code: tether.CodeStaleIdentity, Message: "the certificate is no longer trusted: " + err.Error()})
+			return err
+		}
+	}
+	if now != greeting {
 		_ = session.Notify(now.Meta())
 	}
 	return nil

@@ -81,6 +81,10 @@ func (h *Host) Accept(ctx context.Context, conn net.Conn, identity pki.Identity,
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if rival := h.guests[identity.Name]; rival != nil && rival.session != session {
+		// Two handshakes overlapped, and a session off the books would never be rechecked.
+		rival.session.Close(&link.Error{Code: link.CodeReplaced, Message: "another replica linked under this name"})
+	}
 	for name, g := range h.guests {
 		if g.session == session || g.session.State() == link.Closed {
 			g.expiry.Stop()

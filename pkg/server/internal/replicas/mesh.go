@@ -15,6 +15,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -43,6 +44,10 @@ type Options struct {
 	IsSelf   func(netip.AddrPort) bool
 	Identity tether.Identity
 	Budget   *link.Budget
+	// Announced hears that another replica holds a node's link, and Stopping
+	// that the replica with these addresses is about to end. Both may be nil.
+	Announced func(node string)
+	Stopping  func(hosts []netip.Addr)
 }
 
 // Mesh is this replica's view of the others.
@@ -51,6 +56,10 @@ type Mesh struct {
 	bell      latest.Bell
 	endpoints *kube.Mirror[[]endpoint]
 	peers     latest.Value[[]*peer] // nil until the endpoints are known
+	settled   atomic.Bool
+	// readyBy is counted from the first call of Ready, as no link is possible before.
+	readyBy func() time.Time
+	relays  atomic.Int64
 }
 
 // Location says that another replica holds a node's link.
@@ -65,6 +74,7 @@ type Location struct {
 // NewMesh returns a mesh that knows no replica until it runs.
 func NewMesh(options Options) *Mesh {
 	m := &Mesh{options: options, bell: latest.NewBell()}
+	m.readyBy = sync.OnceValue(func() time.Time { return time.Now().Add(patience) })
 	selection := kube.Selection{Labels: discoveryv1.LabelServiceName + "=" + cluster.LinkService}
 	m.endpoints = kube.NewMirror(options.Endpoints, selection, trimEndpoints, func(string) { m.bell.Ring() })
 	return m
@@ -104,17 +114,22 @@ func (m *Mesh) Run(ctx context.Context) {
 }
 
 // Ready returns nil once this replica knows which agents the others hold, or
-// has given them time to say.
+// has given them time to say. Replicas that come later do not change that. Call
+// it only while this replica has a certificate.
 func (m *Mesh) Ready() error {
+	if m.settled.Load() {
+		return nil
+	}
 	peers := m.peers.Get()
 	if peers == nil {
 		return errors.New("waiting for the apiserver to list the replicas")
 	}
 	for _, p := range peers {
-		if !p.heard.Load() && time.Since(p.born) < patience {
+		if !p.heard.Load() && time.Now().Before(m.readyBy()) {
 			return fmt.Errorf("waiting for the replica on %s to list its agents", p.endpoint.node)
 		}
 	}
+	m.settled.Store(true)
 	return nil
 }
 
@@ -167,10 +182,17 @@ func (m *Mesh) Relay(ctx context.Context, owner string) func(net.Conn) {
 		if err != nil {
 			return nil
 		}
-		return func(near net.Conn) { relay(near, far, session) }
+		return func(near net.Conn) {
+			m.relays.Add(1)
+			defer m.relays.Add(-1)
+			relay(near, far, session)
+		}
 	}
 	return nil
 }
+
+// Relaying reports whether any agent reaches another replica through this one.
+func (m *Mesh) Relaying() bool { return m.relays.Load() > 0 }
 
 // relay ends with the link to the owner: this host acknowledges the agent's
 // heartbeats, so the agent could not tell that the owner was gone.

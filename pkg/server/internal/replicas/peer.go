@@ -21,18 +21,18 @@ import (
 )
 
 // linkConfig suits a data centre: a dead replica is noticed in seconds, and one
-// link carries the streams of many agents.
+// link carries the streams of many agents. A caller's pooled connection hangs
+// for as long as a link to a dead replica waits to be resumed.
 func linkConfig(budget *link.Budget) link.Config {
-	return link.Config{Budget: budget, MaxStreams: 1 << 16, Heartbeat: time.Second, ResumeWindow: 5 * time.Second, Indirect: true}
+	return link.Config{Budget: budget, MaxStreams: 1 << 16, Heartbeat: time.Second, ResumeWindow: 3 * time.Second, Indirect: true}
 }
 
 // peer is the link that this replica dials to one endpoint.
 type peer struct {
 	endpoint endpoint
-	self     string
+	options  Options
 	tether   *tether.Tether
 	stop     context.CancelFunc
-	born     time.Time
 	// heard is set after the first list of agents, or the first failure to link.
 	heard    atomic.Bool
 	greeting latest.Value[tether.Greeting]
@@ -43,7 +43,7 @@ type peer struct {
 }
 
 func newPeer(e endpoint, options Options, stop context.CancelFunc) *peer {
-	p := &peer{endpoint: e, self: options.Self, stop: stop, born: time.Now()}
+	p := &peer{endpoint: e, options: options, stop: stop}
 	p.tether = tether.New(tether.Options{
 		Identity: options.Identity,
 		Addresses: func() ([]uplink.Address, error) {
@@ -54,8 +54,13 @@ func newPeer(e endpoint, options Options, stop context.CancelFunc) *peer {
 		Link:     linkConfig(options.Budget),
 		MaxRetry: 500 * time.Millisecond,
 		Stay:     true,
-		Greeted:  p.greeting.Set,
-		Failed: func() {
+		Greeted: func(greeting tether.Greeting) {
+			p.greeting.Set(greeting)
+			if greeting.Draining && options.Stopping != nil {
+				options.Stopping(p.hosts.Get())
+			}
+		},
+		Failed: func(error) {
 			if options.Identity.Current() != nil {
 				p.heard.Store(true)
 			}
@@ -68,7 +73,7 @@ func newPeer(e endpoint, options Options, stop context.CancelFunc) *peer {
 func (p *peer) linked() (*link.Session, tether.Greeting) {
 	session, err := p.tether.Linked()
 	greeting := p.greeting.Get()
-	if err != nil || greeting.Replica == "" || greeting.Replica == p.self {
+	if err != nil || greeting.Replica == "" || greeting.Replica == p.options.Self {
 		return nil, greeting
 	}
 	return session, greeting
@@ -128,6 +133,9 @@ func (p *peer) subscribe(session *link.Session) error {
 			return fmt.Errorf("reading an announcement: %w", err)
 		}
 		p.learn(news)
+		if news.Linked && p.options.Announced != nil {
+			p.options.Announced(news.Node)
+		}
 	}
 	return errors.Join(errors.New("the announcements ended"), lines.Err())
 }

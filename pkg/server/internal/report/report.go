@@ -76,7 +76,11 @@ func (r *Reporter) Carried(request door.Request, outcome string) {
 // Refused reports a refusal, on the nodes concerned too.
 func (r *Reporter) Refused(request door.Request, why *refusal.Error, nodes ...*route.Node) {
 	r.connections.WithLabelValues(string(request.Door), string(why.Reason)).Inc()
-	if r.refusalLines.Allow(string(why.Reason) + " " + why.Node) {
+	topic := string(why.Reason) + " " + why.Node
+	if why.Reason == refusal.Limit {
+		topic = why.Message // One limit must not hide another.
+	}
+	if r.refusalLines.Allow(topic) {
 		r.logger.Info("Refused a connection", "door", request.Door, "source", request.Source.String(), "reason", why.Reason, "cause", why.Message)
 	}
 	for _, node := range nodes {
@@ -124,7 +128,11 @@ func (r *Reporter) Link(event, node string, cause error) {
 // Stranger reports a connection to the link port that proved no identity.
 func (r *Reporter) Stranger(event string, source netip.Addr, cause error) {
 	r.linkEvents.WithLabelValues(event).Inc()
-	if r.strangerLines.Allow(event + " " + source.String()) {
+	topic := event
+	if event == "limit" {
+		topic = cause.Error() // One limit must not hide another.
+	}
+	if r.strangerLines.Allow(topic + " " + source.String()) {
 		r.logger.Info("Turned away a connection to the link port", "source", source.String(), "event", event, "cause", cause)
 	}
 }

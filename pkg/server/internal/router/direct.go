@@ -7,15 +7,18 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"strconv"
 	"time"
 
+	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/route"
 )
 
 const directTimeout = 5 * time.Second
 
-// directLeg reaches a cloud node. Reads and writes wait for its dial.
+// directLeg reaches a cloud node, or a target that is no node. Reads and writes wait for its dial.
 type directLeg struct {
 	cancel context.CancelFunc
 	dialed chan struct{} // closed once conn or err is set
@@ -23,17 +26,40 @@ type directLeg struct {
 	err    error
 }
 
-func dialDirect(ctx context.Context, node string, addresses []netip.Addr, port uint16) *directLeg {
+func dialDirect(ctx context.Context, decision route.Decision, request door.Request) *directLeg {
 	ctx, cancel := context.WithCancel(ctx)
 	d := &directLeg{cancel: cancel, dialed: make(chan struct{})}
 	go func() {
 		defer close(d.dialed)
-		d.conn, d.err = dialAny(ctx, node, addresses, port)
+		if decision.Node == nil {
+			d.conn, d.err = dialOther(ctx, request)
+		} else {
+			d.conn, d.err = dialNode(ctx, decision.Node.Name, decision.Direct, request.Port)
+		}
 	}()
 	return d
 }
 
-func dialAny(ctx context.Context, node string, addresses []netip.Addr, port uint16) (net.Conn, error) {
+func dialOther(ctx context.Context, request door.Request) (net.Conn, error) {
+	target := net.JoinHostPort(request.Host, strconv.Itoa(int(request.Port)))
+	conn, err := (&net.Dialer{Timeout: directTimeout}).DialContext(ctx, "tcp", target)
+	if err == nil {
+		return conn, nil
+	}
+	if lookup, ok := errors.AsType[*net.DNSError](err); ok {
+		return nil, refusal.New(refusal.UnknownNode, "", "no node is named %q, and DNS gives no address for it (%s); see kubectl get nodes", request.Host, lookup.Err)
+	}
+	return nil, refusal.New(dialReason(err), "", "cannot connect directly (%v); if that is an edge node, check its label, and that the port is listed", err)
+}
+
+func dialReason(err error) refusal.Reason {
+	if timeout, ok := errors.AsType[net.Error](err); ok && timeout.Timeout() {
+		return refusal.DialTimeout
+	}
+	return refusal.DialFailed
+}
+
+func dialNode(ctx context.Context, node string, addresses []netip.Addr, port uint16) (net.Conn, error) {
 	dialer := net.Dialer{Timeout: directTimeout / time.Duration(len(addresses))}
 	var first error
 	for _, address := range addresses {
@@ -43,11 +69,7 @@ func dialAny(ctx context.Context, node string, addresses []netip.Addr, port uint
 		}
 		first = cmp.Or(first, err)
 	}
-	reason := refusal.DialFailed
-	if timeout, ok := errors.AsType[net.Error](first); ok && timeout.Timeout() {
-		reason = refusal.DialTimeout
-	}
-	return nil, refusal.New(reason, node, "cannot connect to cloud node %s (%v); if it is behind NAT, label it as an edge node", node, first)
+	return nil, refusal.New(dialReason(first), node, "cannot connect to cloud node %s (%v); if it is behind NAT, label it as an edge node", node, first)
 }
 
 func (d *directLeg) ready(ctx context.Context) (io.ReadWriteCloser, error) {

@@ -33,7 +33,7 @@ type path struct {
 	router  *Router
 	request door.Request
 	began   time.Time
-	node    *route.Node
+	node    *route.Node // nil if the target is no node
 	leg     leg
 	target  io.ReadWriteCloser // set by Ready
 
@@ -70,7 +70,7 @@ func (p *path) Ready(ctx context.Context) error {
 		return nil
 	}
 	why := refusal.From(err)
-	if errors.Is(err, context.DeadlineExceeded) {
+	if errors.Is(err, context.DeadlineExceeded) && p.node != nil {
 		why = refusal.New(refusal.DialTimeout, p.node.Name, "node %s did not answer in %s; its link may be overloaded", p.node.Name, readyTimeout)
 	}
 	if ctx.Err() == nil {
@@ -144,12 +144,12 @@ func (p *path) end() {
 // recheck lets a path go on if its address has merely become nobody's, as when
 // a node moves: a shell that is open there still reaches the node it meant.
 func (p *path) recheck(view *cluster.View) {
-	now, err := view.Table.Decide(p.request.Host)
+	now, err := decide(view, p.request)
 	switch {
-	case !view.Ports.Listed(p.request.Port):
-		p.leg.abort("the port is no longer listed")
-	case err != nil && refusal.From(err).Reason != refusal.AmbiguousAddress:
-	case err != nil || now.Node.UID != p.node.UID:
+	case now.Node != nil && (p.node == nil || now.Node.UID != p.node.UID):
 		p.leg.abort("the target now belongs to another node")
+	case err == nil:
+	case refusal.From(err).Reason == refusal.PortNotListed, refusal.From(err).Reason == refusal.AmbiguousAddress:
+		p.leg.abort(refusal.From(err).Message)
 	}
 }

@@ -28,9 +28,11 @@ const clearlyNewer = 250 * time.Millisecond
 // Options configure a Router.
 type Options struct {
 	// View returns nil until the cluster has been read.
-	View     func() *cluster.View
-	Local    func(node string) *agents.Agent
-	Remote   func(node string) (replicas.Location, bool)
+	View   func() *cluster.View
+	Local  func(node string) *agents.Agent
+	Remote func(node string) (replicas.Location, bool)
+	// Unaware says why this replica cannot know of any link yet. It may be nil.
+	Unaware  func() error
 	Reporter *report.Reporter
 }
 
@@ -54,7 +56,7 @@ func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, err
 	decision, err := decide(view, request)
 	if err == nil {
 		p.node = decision.Node
-		p.leg, p.outcome, err = r.start(ctx, decision, request.Port)
+		p.leg, p.outcome, err = r.start(ctx, decision, request)
 	}
 	if err != nil {
 		why := refusal.From(err)
@@ -72,36 +74,16 @@ func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, err
 	return p, nil
 }
 
-func decide(view *cluster.View, request door.Request) (route.Decision, error) {
-	if view == nil {
-		return route.Decision{}, refusal.New(refusal.NotReady, "", "the server has not yet read the nodes from the apiserver; try again")
+func (r *Router) start(ctx context.Context, decision route.Decision, request door.Request) (leg, string, error) {
+	if decision.Node == nil || !decision.Node.Edge {
+		return dialDirect(ctx, decision, request), report.Direct, nil
 	}
-	decision, err := view.Table.Decide(request.Host)
-	switch {
-	case err != nil:
-		return decision, err
-	case !view.Ports.Listed(request.Port):
-		return decision, refusal.New(refusal.PortNotListed, decision.Node.Name,
-			"port %d is not listed for nodes; add it to the chart's ports values", request.Port)
-	case request.Door == door.ByAddress && !decision.Node.Edge:
-		// The rule that caught this connection would catch a direct dial too.
-		return decision, refusal.New(refusal.NotReady, decision.Node.Name,
-			"%s has just become cloud node %s's address, and the rules are catching up; try again", request.Host, decision.Node.Name)
-	}
-	return decision, nil
-}
-
-func (r *Router) start(ctx context.Context, decision route.Decision, port uint16) (leg, string, error) {
 	node := decision.Node.Name
-	if !decision.Node.Edge {
-		return dialDirect(ctx, node, decision.Direct, port), report.Direct, nil
-	}
 	session, replica := r.Locate(node)
 	if session == nil {
-		return nil, "", refusal.New(refusal.NoAgent, node,
-			"node %s has no agent linked; check its culvert-agent pod, and that it can reach the server", node)
+		return nil, "", r.unlinked(node)
 	}
-	stream, err := session.Open(link.Target{Node: node, Port: port})
+	stream, err := session.Open(link.Target{Node: node, Port: request.Port})
 	if err != nil {
 		return nil, "", linkRefusal(node, err)
 	}
@@ -109,6 +91,16 @@ func (r *Router) start(ctx context.Context, decision route.Decision, port uint16
 		return streamLeg{stream}, report.Forwarded, nil
 	}
 	return streamLeg{stream}, report.Tunnelled, nil
+}
+
+// unlinked blames the node's agent only if this replica could have known of it.
+func (r *Router) unlinked(node string) error {
+	if r.options.Unaware != nil {
+		if err := r.options.Unaware(); err != nil {
+			return refusal.New(refusal.NotReady, "", "the server cannot reach node %s yet (%v); try again", node, err)
+		}
+	}
+	return refusal.New(refusal.NoAgent, node, "node %s has no agent linked; check its culvert-agent pod, and that it can reach the server", node)
 }
 
 // Locate returns the session that leads to a node, or nil. If that is the link
