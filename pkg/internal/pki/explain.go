@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"syscall"
 	"time"
 )
 
@@ -46,14 +47,22 @@ func Explain(handshakeErr error) (explained error, renew bool) { //nolint:revive
 		return fmt.Errorf("the server rejected our certificate, which needs renewing; the server's log says why: %w", err), true
 	case peerSent(err, alertInternalError):
 		return fmt.Errorf("the server probably has no certificate yet; its /readyz says what it waits for: %w", err), false
+	case errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE):
+		return fmt.Errorf("the handshake was cut; if the server is at one of its limits its log says which, "+
+			"and otherwise something on the way did it: %w", err), false
 	}
-	return blameClock(err), false
+	return BlameClock(err), false
 }
 
-// blameClock points at the clock if err is about a certificate's dates.
-func blameClock(err error) error {
-	var invalid x509.CertificateInvalidError
-	if !errors.As(err, &invalid) || invalid.Reason != x509.Expired {
+// WrongDates reports whether err is about a certificate's dates.
+func WrongDates(err error) bool {
+	invalid, ok := errors.AsType[x509.CertificateInvalidError](err)
+	return ok && invalid.Reason == x509.Expired
+}
+
+// BlameClock points at the clock if err is about a certificate's dates.
+func BlameClock(err error) error {
+	if !WrongDates(err) {
 		return err
 	}
 	return fmt.Errorf("this host's clock is the likely cause: it reads %s; check time synchronisation: %w", stamp(time.Now()), err)

@@ -81,7 +81,7 @@ func (f *filing) await(ctx context.Context, client csrClient, wanted *csr) (*csr
 		case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
 			err = fmt.Errorf("the apiserver refuses the request; check this pod's credentials and its role for CSRs: %w", err)
 		case err != nil:
-			err = fmt.Errorf("cannot reach the apiserver to request one: %w", blameClock(err))
+			err = fmt.Errorf("cannot reach the apiserver to request one: %w", BlameClock(err))
 		}
 		if err != nil {
 			f.report(err)

@@ -6,6 +6,7 @@ import (
 	"crypto/x509/pkix"
 	"io"
 	"net"
+	"syscall"
 	"testing"
 	"time"
 
@@ -130,6 +131,9 @@ func TestFailedHandshakesAreExplained(t *testing.T) {
 	plain := dial(t, pki.ClientTLS(agent, ""), func(conn net.Conn) { _, _ = io.WriteString(conn, "HTTP/1.1 400 Bad Request\r\n\r\n") })
 	explained, _ := pki.Explain(plain.err)
 	wantError(t, explained, "something else answers there")
+
+	explained, _ = pki.Explain(&net.OpError{Op: "read", Err: syscall.ECONNRESET})
+	wantError(t, explained, "at one of its limits")
 }
 
 func TestServerRefusesWeakerClients(t *testing.T) {
