@@ -40,10 +40,8 @@ make_cgroups() {
 
 mount_cgroups() {
 	if unified; then
-		# A new mount would overwrite the host's mount options unless it repeats them.
-		options=$(awk '$2 == "/sys/fs/cgroup" { o = $4 } END { print o }' /proc/self/mounts)
 		mount -t sysfs sysfs /sys
-		mount -t cgroup2 -o "$options,rw" cgroup2 /sys/fs/cgroup
+		mount -t cgroup2 cgroup2 /sys/fs/cgroup
 		return
 	fi
 	mount -t sysfs sysfs /sys
