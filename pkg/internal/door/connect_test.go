@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
 )
 
@@ -49,6 +50,20 @@ func TestConnectCarriesBothWays(t *testing.T) {
 			hear(t, path.far, "hello")
 			hear(t, caller, "banner")
 		})
+	}
+}
+
+func TestConnectReportsAFailedHandshakeButNoProbe(t *testing.T) {
+	f := start(t, Connect, func(f *fixture) {
+		chain := must(newCertificates().get("door", "test"))
+		f.listener = must(tls.Listen("tcp", "127.0.0.1:0", &tls.Config{Certificates: []tls.Certificate{*chain}, ClientAuth: tls.RequireAnyClientCert}))
+	})
+	probe := f.dial()
+	_ = inbound.CloseWrite(probe)
+	_, _ = io.ReadAll(probe)
+	_, _ = io.ReadAll(tls.Client(f.dial(), &tls.Config{InsecureSkipVerify: true}))
+	if why := receive(t, f.rejected); why.Reason != refusal.Forbidden || !strings.Contains(why.Message, "certificate") {
+		t.Errorf("the first report is %s: %v; want the missing certificate", why.Reason, why)
 	}
 }
 

@@ -13,12 +13,14 @@ package door
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
 	"net/netip"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
@@ -132,12 +134,21 @@ func (d *Doors) identify(c *caller, read func() error) (why *refusal.Error, ok b
 		why = refusal.New(refusal.Limit, "", "the caller named no target within %s (--handshake-timeout)", d.handshakeTimeout())
 	case errors.Is(err, inbound.ErrTooLarge) && c.door != ByName:
 		why = refusal.New(refusal.Limit, "", "the request's header is over %d bytes (--max-header-bytes)", d.maxHeaderBytes())
+	case handshakeFailed(c.conn, err):
+		d.reject(c, refusal.New(refusal.Forbidden, "", "the TLS handshake failed: %v", err))
+		return nil, false // TLS has told the caller what it could.
 	case len(c.read) == 0:
 		return nil, false
 	default:
 		why = refusal.New(refusal.BadRequest, "", "%v; check the scheme and the port", err)
 	}
 	return d.reject(c, why), false
+}
+
+// handshakeFailed reports whether err ended the handshake at a TLS listener, other than by a probe's leaving.
+func handshakeFailed(conn net.Conn, err error) bool {
+	secured, ok := conn.(*tls.Conn)
+	return ok && !secured.ConnectionState().HandshakeComplete && !errors.Is(err, io.EOF) && !errors.Is(err, syscall.ECONNRESET)
 }
 
 // reject reports a refusal that the Router does not know of, and returns it.
