@@ -64,10 +64,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, services]
     verbs: [list, watch]
-  # Its own requests, and those that it approves, signs and clears away.
+  # Its own requests, and those that it approves and signs.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
-    verbs: [create, get, list, watch, delete]
+    verbs: [create, get, list, watch]
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
     verbs: [update]

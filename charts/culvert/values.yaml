@@ -4,6 +4,7 @@
 # Which nodes are edge nodes, in the syntax of `kubectl get nodes -l`. They get
 # an agent and are reached through it; all others are reached directly.
 # For "all but these": "!node-role.kubernetes.io/control-plane,site notin (hq)".
+# Here a comma means "and", and a list of selectors means "or".
 edgeSelector: openyurt.io/is-edge-worker=true
 
 image:
@@ -48,6 +49,8 @@ server:
     dns: 10253
     address: 10290 # intercepted connections
     tlsFrom: 10300 # the first of 100, for ports.https by name
+    connect: 8131 # only with egress.tlsSecret
+    konnectivity: 8132 # only with konnectivity.tlsSecret
   # One JSON line for each stream, on standard output.
   auditLog: false
   priorityClassName: system-cluster-critical
@@ -119,11 +122,38 @@ dns:
   # else the host's resolvers.
   upstream: []
   clusterDomain: cluster.local
+  # Also writes the records to ConfigMap yurt-tunnel-nodes, for yurt-tunnel's CoreDNS.
+  yurtTunnelNodes: false
 
-# The ports of edge nodes that can be reached. Apart from the kubelet's, a change
-# applies without a restart.
+# For an apiserver's egress selector. Read docs/egress.md first: webhooks will depend on the server.
+egress:
+  # Serves /run/culvert/connect.sock and /run/culvert/grpc.sock on the server's hosts.
+  enabled: false
+  # Serves HTTPConnect over mutual TLS on server.listen.connect, with or without the sockets.
+  # A Secret in the release's namespace with tls.crt, tls.key and the clients' ca.crt.
+  tlsSecret: ""
+  # The common names that it serves. They can dial whatever the server's host can.
+  clients: [kube-apiserver-kubelet-client]
+
+# Stock konnectivity agents, beside Culvert's own; see docs/migrating.md. Needs Kubernetes 1.30.
+konnectivity:
+  # Turns it on: a kubernetes.io/tls Secret in the release's namespace, whose certificate those
+  # agents trust. Culvert's agent then keeps off nodes labelled culvert.dev/agent=konnectivity.
+  tlsSecret: ""
+  # Whose tokens they show, as NAMESPACE/NAME, and for which audience.
+  serviceAccount: kube-system/konnectivity-agent
+  audience: system:konnectivity-server
+  # Their port on Service culvert-link, as in server.service.
+  service:
+    port: 0
+    nodePort: 0
+
+# The ports of edge nodes that can be reached. Apart from the kubelet's two, a
+# change applies without a restart.
 ports:
   kubelet: 10250
+  # The kubelet's unauthenticated plain-HTTP port, usually 10255. 0: not carried.
+  kubeletReadOnly: 0
   http: []
   https: []
   # Those of the above that the agent dials on its node's loopback.
@@ -143,6 +173,7 @@ allowedSources:
   http: []
   dns: []
   metrics: []
+  connect: []
 
 limits:
   # Time for a new connection to say what it wants.

@@ -46,7 +46,7 @@ func TestAgentMayOnlyAskForACertificateAndFindTheServer(t *testing.T) {
 func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 	want(t, "grants", grants(t, render(t, ""), "culvert-server"), []string{
 		"cluster: list,watch nodes,services",
-		"cluster: create,get,list,watch,delete certificatesigningrequests",
+		"cluster: create,get,list,watch certificatesigningrequests",
 		"cluster: update certificatesigningrequests/approval,certificatesigningrequests/status",
 		"cluster: approve,sign signers culvert.dev/agent,culvert.dev/server",
 		"culvert-system: get,list,watch,create,patch,update secrets culvert-ca",
@@ -59,6 +59,12 @@ func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 		"culvert-system: get daemonsets culvert-server",
 		"default: create,patch events",
 	})
+}
+
+func TestOnlyManualApprovalLetsTheServerDelete(t *testing.T) {
+	deletes := slices.DeleteFunc(grants(t, render(t, "certificates: {approval: manual}"), "culvert-server"),
+		func(line string) bool { return !strings.Contains(line, "delete") })
+	want(t, "grants", deletes, []string{"cluster: delete certificatesigningrequests"})
 }
 
 func TestUsersOwnCAIsReadOnly(t *testing.T) {

@@ -44,18 +44,23 @@ func TestPlainManifestsAreCurrent(t *testing.T) {
 	want(t, "objects after the Namespace", decode(t, committed)[1:], render(t, ""))
 }
 
-func TestKubeadmAppliesTheByNamePatch(t *testing.T) {
+// patchedAPIServer returns the pod that kubeadm makes with a directory of patches.
+func patchedAPIServer(t *testing.T, patches string) corev1.PodSpec {
+	t.Helper()
 	prereq.Root(t)
 	prereq.Tools(t, "kubeadm", "unshare")
-	dependOn(t, root+"/config/kubeadm")
+	dependOn(t, patches)
 	dir := t.TempDir()
 	t.Setenv("KUBEADM_INIT_DRYRUN_DIR", dir)
 	version := strings.TrimSpace(run(t, "kubeadm", "version", "--output=short"))
 	version, _, _ = strings.Cut(version, "-")
 	run(t, "unshare", "--net", "kubeadm", "init", "phase", "control-plane", "apiserver", "--dry-run",
-		"--kubernetes-version="+version, "--apiserver-advertise-address=192.0.2.1", "--patches="+root+"/config/kubeadm")
+		"--kubernetes-version="+version, "--apiserver-advertise-address=192.0.2.1", "--patches="+patches)
+	return get[*corev1.Pod](t, decode(t, read(t, filepath.Join(dir, "kube-apiserver.yaml"))), "kube-apiserver").Spec
+}
 
-	pod := get[*corev1.Pod](t, decode(t, read(t, filepath.Join(dir, "kube-apiserver.yaml"))), "kube-apiserver").Spec
+func TestKubeadmAppliesTheByNamePatch(t *testing.T) {
+	pod := patchedAPIServer(t, root+"/config/kubeadm")
 	want(t, "policy", pod.DNSPolicy, corev1.DNSNone)
 	want(t, "resolver", pod.DNSConfig, &corev1.PodDNSConfig{
 		Nameservers: []string{"10.96.0.53", "127.0.0.53"},

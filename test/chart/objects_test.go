@@ -35,7 +35,7 @@ func TestServices(t *testing.T) {
 	want(t, "only the link is exposed", services(render(t, everything)), map[string]string{
 		"culvert":      "kubelet=11250/TCP>20002",
 		"culvert-dns":  "10.96.0.53 dns=53/UDP>20005 dns-tcp=53/TCP>20005",
-		"culvert-link": "LoadBalancer link=443/TCP>20001 node:31008",
+		"culvert-link": "LoadBalancer link=443/TCP>20001 node:31008 konnectivity=8443/TCP>20009 node:31009",
 	})
 	want(t, "culvert-dns without DNS", services(render(t, "dns: {enabled: false}"))["culvert-dns"], "")
 }
@@ -66,7 +66,7 @@ func TestOnlyWhatTheClusterSupportsIsRendered(t *testing.T) {
 func TestReleaseNameChangesNothing(t *testing.T) {
 	var outputs []string
 	for _, name := range []string{"culvert", "tunnel"} {
-		out, err := helm(t, everything, "template", name, chartDir)
+		out, err := helm(t, everything, "template", name, chartDir, "--kube-version=1.34.0")
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -134,6 +134,8 @@ func TestNotesGiveTheNextSteps(t *testing.T) {
 		{"", "kubectl label node NODE openyurt.io/is-edge-worker=true", warning},
 		{"", "kubectl -n edge get service culvert-dns", "certificate approve"},
 		{everything, "kubectl certificate approve", "kubectl label node"},
+		{"egress: {enabled: true}", "must exempt namespace edge", warning},
+		{"edgeSelector: [a=b, c]", `match "a=b" or "c" are`, "must exempt"},
 		{"dns: {enabled: false}", "by address", "dnsConfig"},
 		{deployment, "Interception is off", warning},
 		{"server: {nodeSelector: {pool: cloud}}", warning, "Interception is off"},

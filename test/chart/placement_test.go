@@ -3,7 +3,7 @@ package chart_test
 import (
 	"maps"
 	"slices"
-	"strconv"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -62,24 +62,32 @@ func TestAgentsRunOnEdgeNodesAndServersNeverDo(t *testing.T) {
 		"node-restriction.kubernetes.io/cloud": {"true"},
 	})
 	for _, selector := range []string{
-		"openyurt.io/is-edge-worker=true",
-		"openyurt.io/is-edge-worker!=false",
-		"!" + controlPlane,
-		"site", "site=", "site!=", "site==a", "site=null", "site in (1)", "notinuse in (a)",
-		"site notin (a,b)",
-		" ! " + controlPlane + " , site  in( a , b ) , openyurt.io/is-edge-worker != false ",
+		`"openyurt.io/is-edge-worker=true"`,
+		`"openyurt.io/is-edge-worker!=false"`,
+		`"!` + controlPlane + `"`,
+		`"site"`, `"site="`, `"site!="`, `"site==a"`, `"site=null"`, `"site in (1)"`, `"notinuse in (a)"`,
+		`"site notin (a,b)"`,
+		`" ! ` + controlPlane + ` , site  in( a , b ) , openyurt.io/is-edge-worker != false "`,
+		`["site=a", "notinuse"]`,
+		`["site in (a,b),!notinuse", "openyurt.io/is-edge-worker=true,site!=1", "site=null"]`,
 	} {
 		t.Run(selector, func(t *testing.T) {
-			values := "edgeSelector: " + strconv.Quote(selector)
+			values := "edgeSelector: " + selector
 			r := render(t, values)
 			agent, daemon := r.pod(t, "culvert-agent"), r.pod(t, "culvert-server")
 			deployed := render(t, values+deployment).pod(t, "culvert-server")
-			edge, err := labels.Parse(flags(daemon.Containers[0].Args)["edge-selector"])
-			if err != nil {
-				t.Fatal(err)
+			var edge []labels.Selector
+			for _, arg := range daemon.Containers[0].Args {
+				if text, ok := strings.CutPrefix(arg, "--edge-selector="); ok {
+					parsed, err := labels.Parse(text)
+					if err != nil {
+						t.Fatal(err)
+					}
+					edge = append(edge, parsed)
+				}
 			}
 			for _, node := range nodes {
-				isEdge := edge.Matches(node)
+				isEdge := slices.ContainsFunc(edge, func(s labels.Selector) bool { return s.Matches(node) })
 				want(t, "agent on "+node.String(), schedules(t, agent, node), isEdge)
 				want(t, "DaemonSet on "+node.String(), schedules(t, daemon, node), !isEdge && node.Has(controlPlane))
 				want(t, "Deployment on "+node.String(), schedules(t, deployed, node), !isEdge && node.Has("node-restriction.kubernetes.io/cloud"))

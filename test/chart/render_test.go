@@ -44,7 +44,7 @@ image: {registry: registry.example.com:5000/edge/, tag: v2, pullPolicy: Always, 
 server:
   address: [tunnel.example.com:443, "[2001:db8::1]:10262", "wss://example.com/link"]
   service: {type: LoadBalancer, port: 443, nodePort: 31008, annotations: {example.com/lb: internal}}
-  listen: {link: 20001, name: 20002, http: 20003, metrics: 20004, dns: 20005, address: 20006, tlsFrom: 21000}
+  listen: {link: 20001, name: 20002, http: 20003, metrics: 20004, dns: 20005, address: 20006, tlsFrom: 21000, connect: 20008, konnectivity: 20009}
   auditLog: true
   extraArgs: [--profiling=true]
 agent:
@@ -58,8 +58,10 @@ agent:
   extraArgs: [--profiling=true]
 certificates: {lifetime: 1m, approval: manual, caSecret: my-ca, revokedNodes: [edge-1, edge-2]}
 intercept: {backend: legacy}
-dns: {clusterIP: 10.96.0.53, answer: [192.0.2.1, "2001:db8::2"], upstream: ["192.0.2.2:5353"], clusterDomain: k8s.example}
-ports: {kubelet: 11250, http: [9100], https: [9443], localhost: [9100]}
+dns: {clusterIP: 10.96.0.53, answer: [192.0.2.1, "2001:db8::2"], upstream: ["192.0.2.2:5353"], clusterDomain: k8s.example, yurtTunnelNodes: true}
+egress: {enabled: true, tlsSecret: connect, clients: [one, "system:two"]}
+konnectivity: {tlsSecret: stock, serviceAccount: edge/stock, audience: tunnel, service: {port: 8443, nodePort: 31009}}
+ports: {kubelet: 11250, kubeletReadOnly: 11255, http: [9100], https: [9443], localhost: [9100]}
 allowedSources:
   default: [10.0.0.0/8, "fd00::/8"]
   address: [10.1.0.0/16]
@@ -67,6 +69,7 @@ allowedSources:
   http: [10.3.0.0/16]
   dns: [10.4.0.0/16]
   metrics: [10.5.0.0/16]
+  connect: [10.6.0.0/16]
 limits: {handshakeTimeout: 5s, pending: 2000000, pendingPerSource: 100, streamsPerLink: 200, headerBytes: 1048576, handshakesPerSecond: 50, csrsPerNodePerMinute: 3}
 `
 

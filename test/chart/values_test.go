@@ -101,12 +101,16 @@ func TestValuesReachTheFlags(t *testing.T) {
 			`--kubelet-port=11250|--ports-dir=/etc/culvert/ports|--allowed-sources=10.0.0.0/8,fd00::/8|`+
 			`--allowed-sources-address=10.1.0.0/16|--allowed-sources-name=10.2.0.0/16|--allowed-sources-http=10.3.0.0/16|`+
 			`--allowed-sources-dns=10.4.0.0/16|--allowed-sources-metrics=10.5.0.0/16|`+
+			`--connect-socket=/run/culvert/connect.sock|--grpc-socket=/run/culvert/grpc.sock|--allowed-sources-connect=10.6.0.0/16|`+
+			`--connect-port=20008|--connect-tls-dir=/etc/culvert/connect|--connect-clients=one,system:two|`+
+			`--konnectivity-port=20009|--konnectivity-tls-dir=/etc/culvert/konnectivity|--konnectivity-service-account=edge/stock|`+
+			`--konnectivity-audience=tunnel|--yurt-tunnel-nodes=true|--kubelet-read-only-port=11255|`+
 			`--handshake-timeout=5s|--max-pending=2000000|--max-pending-per-source=100|--max-streams-per-link=200|`+
 			`--max-header-bytes=1048576|--max-csrs-per-node=3|--max-handshake-rate=50|--tls-ports-from=21000`, "|")))
 	want(t, "agent", flags(r.container(t, "culvert-agent").Args), flags(strings.Fields(`
 		--node-name=$(NODE_NAME) --node-addresses=$(NODE_ADDRESSES) --namespace=culvert-system
 		--api-server=https://api.example.com:6443 --health-address=127.0.0.1:20007 --kubelet-port=11250
-		--ports-dir=/etc/culvert/ports --max-streams=200 --profiling=true`)))
+		--ports-dir=/etc/culvert/ports --kubelet-read-only-port=11255 --max-streams=200 --profiling=true`)))
 }
 
 func TestServerAddressTakesOneOrMany(t *testing.T) {
@@ -161,14 +165,15 @@ func TestOtherStringsRefuseHostileText(t *testing.T) {
 		server.address server.priorityClassName agent.apiServer agent.stateHostPath agent.imageTag
 		agent.maxUnavailable agent.priorityClassName certificates.lifetime certificates.caSecret
 		certificates.revokedNodes dns.clusterIP dns.answer dns.upstream dns.clusterDomain ports.http
+		egress.tlsSecret egress.clients konnectivity.tlsSecret konnectivity.serviceAccount konnectivity.audience
 		ports.existingConfigMap allowedSources.default limits.handshakeTimeout`) {
 		t.Run(name, func(t *testing.T) { wantRefused(t, setting(name, quoted(t, hostile)), name, "is not") })
 	}
 }
 
 func TestValuesInTheDocsRender(t *testing.T) {
-	example := regexp.MustCompile("(?s)```yaml\n# values.yaml\n(.*?)```")
-	for _, page := range []string{"install.md", "modes.md"} {
+	example := regexp.MustCompile("(?s)```yaml\n *# values.yaml\n(.*?) *```")
+	for _, page := range []string{"install.md", "modes.md", "scrapers.md", "egress.md", "migrating.md"} {
 		text, err := os.ReadFile(root + "/docs/" + page)
 		if err != nil {
 			t.Fatal(err)

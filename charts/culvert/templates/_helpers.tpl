@@ -51,6 +51,14 @@ doubled so that the kubelet does not read a user's text as a variable.
 {{- if and .Values.intercept.enabled (eq .Values.server.kind "DaemonSet") }}true{{ end }}
 {{- end }}
 
+{{/* The ports that the server listens on with these values, by name, as JSON. */}}
+{{- define "culvert.listeners" -}}
+{{- $ports := omit .Values.server.listen "tlsFrom" }}
+{{- if not .Values.egress.tlsSecret }}{{ $ports = omit $ports "connect" }}{{ end }}
+{{- if not .Values.konnectivity.tlsSecret }}{{ $ports = omit $ports "konnectivity" }}{{ end }}
+{{- toJson $ports }}
+{{- end }}
+
 {{/* The field with a host-network pod's addresses. Only hostIPs follows a node that moves. */}}
 {{- define "culvert.hostIPsField" -}}
 {{- include "culvert.since" (list . "1.30") | empty | ternary "status.podIPs" "status.hostIPs" }}
@@ -82,7 +90,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* A container's security context. Takes the capabilities it needs; with none it is not root. */}}
+{{/* A container's security context. Takes the capabilities it needs, or "root" to be that without any. */}}
 {{- define "culvert.securityContext" -}}
 {{- $id := empty . | ternary 65532 0 -}}
 runAsNonRoot: {{ empty . }}
@@ -94,7 +102,7 @@ seccompProfile:
   type: RuntimeDefault
 capabilities:
   drop: [ALL]
-  {{- with . }}
+  {{- with without . "root" }}
   add: [{{ join ", " . }}]
   {{- end }}
 {{- end }}

@@ -54,6 +54,11 @@
   {{- include "culvert.checkEach" (list "dns.answer" .dns.answer $ip "an IP address") }}
   {{- include "culvert.checkEach" (list "dns.upstream" .dns.upstream (printf `%s|(?:%s|\[%s\]):%s` $ip $v4 $v6 $port) "IP or IP:port") }}
   {{- include "culvert.check" (list "dns.clusterDomain" .dns.clusterDomain (printf `%s\.?` $object) "a domain name") }}
+  {{- include "culvert.check" (list "egress.tlsSecret" .egress.tlsSecret $object "a Secret's name") }}
+  {{- include "culvert.checkEach" (list "egress.clients" .egress.clients `[-\w.:@/ ]+` "a certificate's common name") }}
+  {{- include "culvert.check" (list "konnectivity.tlsSecret" .konnectivity.tlsSecret $object "a Secret's name") }}
+  {{- include "culvert.check" (list "konnectivity.serviceAccount" .konnectivity.serviceAccount (printf `%[1]s/%[1]s` $object) "NAMESPACE/NAME") }}
+  {{- include "culvert.check" (list "konnectivity.audience" .konnectivity.audience `[-\w.:/]+` "a token's audience") }}
   {{- range $name, $ports := pick .ports "http" "https" "localhost" }}
     {{- include "culvert.checkEach" (list (print "ports." $name) $ports $port "a port from 1 to 65535") }}
   {{- end }}
@@ -69,7 +74,7 @@
 {{- define "culvert.validateCombinations" -}}
 {{- $server := .Values.server }}
 {{- $taken := dict }}
-{{- range $name, $port := omit $server.listen "tlsFrom" }}
+{{- range $name, $port := include "culvert.listeners" . | fromJson }}
   {{- if and (ge (int $port) (int $server.listen.tlsFrom)) (lt (int $port) (add $server.listen.tlsFrom 100)) }}
     {{- fail (printf "server.listen.%s: port %v is among the 100 that server.listen.tlsFrom sets aside" $name $port) }}
   {{- end }}
@@ -97,11 +102,43 @@
     {{- fail "server.address: agents cannot find a Deployment behind a ClusterIP Service; set it, or set server.service.type to NodePort or LoadBalancer" }}
   {{- end }}
 {{- end }}
+{{- if eq (int .Values.ports.kubeletReadOnly) (int .Values.ports.kubelet) }}
+  {{- fail (printf "ports.kubeletReadOnly: port %v is already ports.kubelet" .Values.ports.kubelet) }}
+{{- end }}
+{{- include "culvert.validateEgress" . }}
+{{- include "culvert.validateKonnectivity" . }}
 {{- if .Values.ports.existingConfigMap }}
   {{- range $name, $ports := pick .Values.ports "http" "https" "localhost" }}
     {{- if include "culvert.csv" $ports }}
       {{- fail (printf "ports.%s: has no effect with ports.existingConfigMap; list the ports in that ConfigMap" $name) }}
     {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "culvert.validateEgress" -}}
+{{- range $name, $value := pick .Values.egress "enabled" "tlsSecret" }}
+  {{- if and $value (eq $.Values.server.kind "Deployment") }}
+    {{- fail (printf "egress.%s: an apiserver cannot reach a Deployment's pods; set server.kind to DaemonSet" $name) }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.egress.tlsSecret (not (include "culvert.csv" .Values.egress.clients)) }}
+  {{- fail "egress.clients: is empty, so egress.tlsSecret would serve nobody; list the common name of the apiserver's client certificate" }}
+{{- end }}
+{{- end }}
+
+{{- define "culvert.validateKonnectivity" -}}
+{{- $server := .Values.server }}
+{{- $service := .Values.konnectivity.service }}
+{{- if .Values.konnectivity.tlsSecret }}
+  {{- if not (include "culvert.since" (list . "1.30")) }}
+    {{- fail "konnectivity.tlsSecret: before Kubernetes 1.30 a token names no node, so no stock agent could be admitted" }}
+  {{- end }}
+  {{- if and $service.nodePort (eq $server.service.type "ClusterIP") }}
+    {{- fail "konnectivity.service.nodePort: a ClusterIP Service has none; set server.service.type to NodePort or LoadBalancer" }}
+  {{- end }}
+  {{- if eq ($service.port | default $server.listen.konnectivity | int) ($server.service.port | default $server.listen.link | int) }}
+    {{- fail "konnectivity.service.port: Service culvert-link already has that port for Culvert's own agents" }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -7,6 +7,7 @@
   "namespace" .Release.Namespace
   "api-server" $agent.apiServer
   "kubelet-port" .Values.ports.kubelet
+  "kubelet-read-only-port" (.Values.ports.kubeletReadOnly | default "")
   "ports-dir" "/etc/culvert/ports"
   "health-address" (print "127.0.0.1:" $agent.healthPort)
   "max-streams" (int .Values.limits.streamsPerLink)

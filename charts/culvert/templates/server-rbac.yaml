@@ -21,10 +21,16 @@ rules:
   - apiGroups: [""]
     resources: [nodes, services]
     verbs: [list, watch]
-  # Its own requests, and those that it approves, signs and clears away.
+  # Its own requests, and those that it approves and signs.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
-    verbs: [create, get, list, watch, delete]
+    verbs: [create, get, list, watch]
+  {{- if eq .Values.certificates.approval "manual" }}
+  # Clears away a pending request whose sender has restarted and filed another.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [delete]
+  {{- end }}
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
     verbs: [update]
@@ -32,6 +38,12 @@ rules:
     resources: [signers]
     resourceNames: [culvert.dev/agent, culvert.dev/server]
     verbs: [approve, sign]
+  {{- if .Values.konnectivity.tlsSecret }}
+  # Learns a stock konnectivity agent's node from its token.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -63,7 +75,7 @@ rules:
   # Not the ports ConfigMap: what agents may dial is the administrator's to say.
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [culvert-info, culvert-nodes]
+    resourceNames: [culvert-info, culvert-nodes{{ if .Values.dns.yurtTunnelNodes }}, yurt-tunnel-nodes{{ end }}]
     verbs: [get, list, watch, create, patch]
   # Adds the listed ports.
   - apiGroups: [""]

@@ -3,10 +3,16 @@
 {{- $intercepts := include "culvert.intercepts" . | empty | not }}
 
 {{- $capabilities := $intercepts | ternary (list "NET_ADMIN" "NET_RAW") list }}
-{{- range $server.listen }}
+{{- $listeners := include "culvert.listeners" . | fromJson }}
+{{- range $listeners }}
   {{- if lt (int .) 1024 }}
     {{- $capabilities = append $capabilities "NET_BIND_SERVICE" | uniq }}
   {{- end }}
+{{- end }}
+
+{{- /* The kubelet makes the sockets' directory for root, and only root may use them. */}}
+{{- if .Values.egress.enabled }}
+  {{- $capabilities = append $capabilities "root" }}
 {{- end }}
 
 {{- $flags := dict
@@ -14,6 +20,7 @@
   "server-address" $server.address
   "tls-ports-from" $server.listen.tlsFrom
   "kubelet-port" .Values.ports.kubelet
+  "kubelet-read-only-port" (.Values.ports.kubeletReadOnly | default "")
   "ports-dir" "/etc/culvert/ports"
   "intercept" $intercepts
   "iptables-backend" .Values.intercept.backend
@@ -21,6 +28,9 @@
   "dns-answer" .Values.dns.answer
   "dns-upstream" .Values.dns.upstream
   "cluster-domain" .Values.dns.clusterDomain
+  "yurt-tunnel-nodes" (.Values.dns.yurtTunnelNodes | default "")
+  "connect-socket" (.Values.egress.enabled | ternary "/run/culvert/connect.sock" "")
+  "grpc-socket" (.Values.egress.enabled | ternary "/run/culvert/grpc.sock" "")
   "certificate-lifetime" .Values.certificates.lifetime
   "approval" .Values.certificates.approval
   "ca-secret" .Values.certificates.caSecret
@@ -36,7 +46,21 @@
   "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)
   "audit-log" ($server.auditLog | ternary "-" "")
 }}
-{{- range $name, $port := omit $server.listen "tlsFrom" }}
+{{- /* Each of these is mounted at /etc/culvert/NAME. */}}
+{{- $secrets := dict }}
+{{- with .Values.egress }}
+  {{- if .tlsSecret }}
+    {{- $_ := set $secrets "connect" .tlsSecret }}
+    {{- $flags = merge $flags (dict "connect-tls-dir" "/etc/culvert/connect" "connect-clients" .clients) }}
+  {{- end }}
+{{- end }}
+{{- with .Values.konnectivity }}
+  {{- if .tlsSecret }}
+    {{- $_ := set $secrets "konnectivity" .tlsSecret }}
+    {{- $flags = merge $flags (dict "konnectivity-tls-dir" "/etc/culvert/konnectivity" "konnectivity-service-account" .serviceAccount "konnectivity-audience" .audience) }}
+  {{- end }}
+{{- end }}
+{{- range $name, $port := $listeners }}
   {{- $_ := set $flags (print $name "-port") $port }}
 {{- end }}
 {{- range $name, $sources := omit .Values.allowedSources "default" }}
@@ -102,7 +126,9 @@ spec:
           args:
             - "--node-name=$(NODE_NAME)"
             - "--host-addresses=$(HOST_ADDRESSES)"
-            - {{ print "--edge-selector=" .Values.edgeSelector | quote }}
+            {{- range include "culvert.edgeSelectors" . | fromJsonArray }}
+            - {{ print "--edge-selector=" . | quote }}
+            {{- end }}
             {{- include "culvert.flags" $flags | trim | nindent 12 }}
             {{- range $server.extraArgs }}
             - {{ toJson . }}
@@ -152,6 +178,15 @@ spec:
             - name: xtables-lock
               mountPath: /run/xtables.lock
             {{- end }}
+            {{- if .Values.egress.enabled }}
+            - name: sockets
+              mountPath: /run/culvert
+            {{- end }}
+            {{- range $name, $_ := $secrets }}
+            - name: {{ $name }}
+              mountPath: /etc/culvert/{{ $name }}
+              readOnly: true
+            {{- end }}
       volumes:
         - name: state
           emptyDir: {}
@@ -162,4 +197,15 @@ spec:
           hostPath:
             path: /run/xtables.lock
             type: FileOrCreate
+        {{- end }}
+        {{- if .Values.egress.enabled }}
+        - name: sockets
+          hostPath:
+            path: /run/culvert
+            type: DirectoryOrCreate
+        {{- end }}
+        {{- range $name, $secret := $secrets }}
+        - name: {{ $name }}
+          secret:
+            secretName: {{ quote $secret }}
         {{- end }}

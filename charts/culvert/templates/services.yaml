@@ -25,6 +25,10 @@ metadata:
   {{- end }}
 spec:
   type: {{ $link.type }}
+  {{- if eq $link.type "NodePort" }}
+  # Agents are given the hosts' addresses of both families.
+  ipFamilyPolicy: PreferDualStack
+  {{- end }}
   selector:
     {{- include "culvert.labels" "server" | nindent 4 }}
   ports:
@@ -35,6 +39,15 @@ spec:
       {{- with $link.nodePort }}
       nodePort: {{ . }}
       {{- end }}
+    {{- if .Values.konnectivity.tlsSecret }}
+    - name: konnectivity
+      protocol: TCP
+      port: {{ .Values.konnectivity.service.port | default $listen.konnectivity }}
+      targetPort: {{ $listen.konnectivity }}
+      {{- with .Values.konnectivity.service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}
+    {{- end }}
 {{- if .Values.dns.enabled }}
 ---
 apiVersion: v1
