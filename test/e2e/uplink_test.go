@@ -1,0 +1,99 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// Helpers that harm or watch one site's way to the server.
+
+// sideBySide runs subtests at once, however few processors there are: they mostly wait.
+func sideBySide(t *testing.T, subtests map[string]func(*testing.T)) {
+	var all sync.WaitGroup
+	for name, subtest := range subtests {
+		all.Go(func() { t.Run(name, subtest) })
+	}
+	all.Wait()
+}
+
+// slowLine slows a site until the test ends, or calls restore.
+func slowLine(t *testing.T, node string, line lab.Line) (restore func() error) {
+	t.Helper()
+	restore, err := cluster.Site(node).Slow(t.Context(), line)
+	check(t, err)
+	undo(t, func(context.Context) error { return restore() })
+	return restore
+}
+
+// dropLinkPackets silently drops all that passes between a node's agent and the
+// server, and returns when that began. The kubelet is spared, so the node stays ready.
+func dropLinkPackets(t *testing.T, node string) time.Time {
+	t.Helper()
+	filter(t, cluster.Site(node).Host, fmt.Sprintf("tcp dport %d drop", linkPort), fmt.Sprintf("tcp sport %d drop", linkPort))
+	return time.Now()
+}
+
+// healAt ends an outage when it has lasted its time.
+func healAt(t *testing.T, node string, end time.Time) {
+	t.Helper()
+	time.Sleep(time.Until(end))
+	check(t, cluster.Site(node).Heal(t.Context()))
+}
+
+// A dialled socket is one end of an established TCP connection.
+type dialledSocket struct {
+	port   uint16
+	queued int // written and not acknowledged
+}
+
+// socketsTo lists the connections that a node has made to a port.
+func socketsTo(t *testing.T, node string, port uint16) []dialledSocket {
+	t.Helper()
+	table, err := cluster.Host(node).Run(t.Context(), "ss", "-Htn", "state", "established", fmt.Sprintf("dport = :%d", port))
+	check(t, err)
+	var sockets []dialledSocket
+	for line := range strings.Lines(table) {
+		fields := strings.Fields(line) // received, queued, local, peer
+		queued, err := strconv.Atoi(fields[1])
+		check(t, err)
+		local, err := netip.ParseAddrPort(fields[2])
+		check(t, err)
+		sockets = append(sockets, dialledSocket{local.Port(), queued})
+	}
+	return sockets
+}
+
+// linkSocket returns the one connection of a node's link. Its port tells it from any other.
+func linkSocket(t *testing.T, node string) (socket dialledSocket) {
+	t.Helper()
+	eventually(t, "one link from "+node, func() error {
+		sockets := socketsTo(t, node, linkPort)
+		if len(sockets) != 1 {
+			return fmt.Errorf("its connections are %v", sockets)
+		}
+		socket = sockets[0]
+		return nil
+	})
+	return socket
+}
+
+// awaitNewLinkSocket waits until the link has left one connection for another.
+func awaitNewLinkSocket(t *testing.T, node string, old dialledSocket) {
+	t.Helper()
+	eventually(t, "a new connection from "+node, func() error {
+		if linkSocket(t, node).port == old.port {
+			return fmt.Errorf("the link still uses port %d", old.port)
+		}
+		return nil
+	})
+}
