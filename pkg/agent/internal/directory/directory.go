@@ -7,6 +7,7 @@ package directory
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -44,6 +45,8 @@ type Directory struct {
 	problem  error           // why the last read failed
 	greeting tether.Greeting // the server's latest
 	unlinked bool
+	// unknownCA says that, since the last link, a server showed a CA that the copy lacks.
+	unknownCA bool
 }
 
 // New returns a directory with the copy that stateDir holds, if any.
@@ -86,15 +89,16 @@ func (d *Directory) Addresses() ([]uplink.Address, error) {
 // Greeted notes that the agent is linked, and what its server said.
 func (d *Directory) Greeted(greeting tether.Greeting) {
 	d.mu.Lock()
-	d.greeting, d.unlinked = greeting, false
+	d.greeting, d.unlinked, d.unknownCA = greeting, false, false
 	d.mu.Unlock()
 	d.bell.Ring()
 }
 
 // Unlinked notes that the agent failed to link, perhaps for a stale copy.
-func (d *Directory) Unlinked() {
+func (d *Directory) Unlinked(cause error) {
+	_, unknownCA := errors.AsType[x509.UnknownAuthorityError](cause)
 	d.mu.Lock()
-	d.unlinked = true
+	d.unlinked, d.unknownCA = true, d.unknownCA || unknownCA
 	d.mu.Unlock()
 	d.bell.Ring()
 }
@@ -142,6 +146,9 @@ func (d *Directory) doubt() (string, time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	switch {
+	case d.unknownCA:
+		// After a long outage, the next read could otherwise be minutes away.
+		return "unknown CA", 8 * d.greeting.Spread
 	case d.info == nil || d.unlinked:
 		// Most outages are a server's restart, which changes nothing.
 		return "unlinked", 8 * d.greeting.Spread
@@ -184,6 +191,8 @@ func (d *Directory) fetch(ctx context.Context) (*pki.Info, error) {
 		return nil, fmt.Errorf("waiting for culvert-server to publish ConfigMap %s; check that the server is running", pki.InfoName)
 	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
 		return nil, fmt.Errorf("the apiserver does not let the agent read ConfigMap %s; check its credentials and role: %w", pki.InfoName, err)
+	case pki.WrongDates(err):
+		return nil, fmt.Errorf("cannot verify the apiserver: %w", pki.BlameClock(err))
 	case err != nil:
 		return nil, fmt.Errorf("cannot reach the apiserver; if this node cannot use that address, set the chart's agent.apiServer: %w", err)
 	}

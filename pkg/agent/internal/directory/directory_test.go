@@ -2,6 +2,7 @@ package directory
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"strings"
@@ -85,7 +86,7 @@ func TestDirectory(t *testing.T) {
 		}
 		expect(directory, "[two:10262]")
 
-		directory.Unlinked()
+		directory.Unlinked(errors.New("no route to host"))
 		if reads := server.readsIn(time.Hour); reads > 60 {
 			t.Errorf("an unlinked agent read %d times in an hour", reads)
 		}
@@ -93,5 +94,10 @@ func TestDirectory(t *testing.T) {
 		time.Sleep(maxPause)
 		expect(directory, "[three:443]")
 		expect(New(t.Context(), &api{}, dir), "[three:443]")
+
+		server.publish(pkitest.New(t).Trust(), "four:443")
+		directory.Unlinked(fmt.Errorf("the handshake: %w", x509.UnknownAuthorityError{}))
+		time.Sleep(time.Second)
+		expect(directory, "[four:443]")
 	})
 }
