@@ -39,12 +39,13 @@ func measureFleet(ctx context.Context, b *bench) (_ []*report.Row, err error) {
 	}
 	f := &fleetRun{bench: b, small: &culvertFleet{}, large: &culvertFleet{}}
 	defer func() { err = errors.Join(err, f.small.close(err), f.large.close(err)) }()
+	if err := f.prepare(ctx); err != nil {
+		return nil, err
+	}
 	for _, step := range []struct {
 		name string
 		run  func(context.Context) error
 	}{
-		{"making the Nodes", f.prepare},
-		{"linking", f.link},
 		{"idle", f.measureIdle},
 		{"a request to each agent", f.measureRequests},
 		{"opens", f.measureOpens},
@@ -53,12 +54,15 @@ func measureFleet(ctx context.Context, b *bench) (_ []*report.Row, err error) {
 		{"enrolment", f.measureEnrolment},
 		{"forwarding", f.measureForwarding},
 	} {
+		if ctx.Err() != nil {
+			break
+		}
 		log.Print("fleet: ", step.name)
-		if err := step.run(ctx); err != nil {
-			return f.rows, fmt.Errorf("%s: %w", step.name, err)
+		if failure := step.run(ctx); failure != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", step.name, failure))
 		}
 	}
-	return f.rows, nil
+	return f.rows, err
 }
 
 func (f *fleetRun) row(title, unit string, targets ...report.Target) *report.Row {
@@ -74,9 +78,19 @@ func (f *fleetRun) prepare(ctx context.Context) error {
 	if err := starts.Wait(); err != nil {
 		return err
 	}
-	starts.Go(func() error { return f.small.populate(ctx, smallFleet) })
+	log.Print("fleet: making the Nodes")
+	starts.Go(func() error {
+		if err := f.small.populate(ctx, smallFleet); err != nil {
+			return err
+		}
+		return f.small.link(ctx)
+	})
 	starts.Go(func() error { return f.large.populate(ctx, largeFleet) })
-	return starts.Wait()
+	if err := starts.Wait(); err != nil {
+		return err
+	}
+	log.Print("fleet: linking")
+	return f.link(ctx)
 }
 
 func (c *culvertFleet) start(ctx context.Context, b *bench, name string) (err error) {
@@ -121,16 +135,16 @@ func (c *culvertFleet) close(failure error) error {
 
 func (f *fleetRun) link(ctx context.Context) error {
 	links, ctx := errgroup.WithContext(ctx)
-	for _, c := range []*culvertFleet{f.small, f.large} {
-		links.Go(func() error {
-			if err := c.StartAgents(c.nodes); err != nil {
-				return err
-			}
-			return c.server.AwaitLinks(ctx, len(c.nodes))
-		})
-	}
+	links.Go(func() error { return f.large.link(ctx) })
 	if slices.ContainsFunc(f.contenders, func(c contender) bool { return c.name == konnectivity }) {
 		links.Go(func() error { return f.startRival(ctx) })
 	}
 	return links.Wait()
+}
+
+func (c *culvertFleet) link(ctx context.Context) error {
+	if err := c.StartAgents(c.nodes); err != nil {
+		return err
+	}
+	return c.server.AwaitLinks(ctx, len(c.nodes))
 }

@@ -3,8 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 
 	"culvert.dev/culvert/test/bench/internal/testbed"
@@ -12,13 +12,9 @@ import (
 	"culvert.dev/culvert/test/lab"
 )
 
-// rivalGroup is the number of agents in one process.
-const rivalGroup = 1000
-
-// startRival gives konnectivity the large fleet's nodes. Its server limits no
-// storm, so its agents come at the rate that Culvert's server admits.
+// startRival gives konnectivity the large fleet's nodes.
 func (f *fleetRun) startRival(ctx context.Context) error {
-	const adminPort, agentsPerSecond = 8095, 500
+	const adminPort = 8095
 	rig := f.large.Rig
 	host, err := rig.AddHost(ctx, konnectivity, lab.Cloud)
 	if err != nil {
@@ -46,28 +42,20 @@ func (f *fleetRun) startRival(ctx context.Context) error {
 		return err
 	}
 
-	pause := time.Second / agentsPerSecond * largeFleet / rivalGroup
-	for group := range slices.Chunk(f.rival.nodes, rivalGroup) {
-		args := []string{"-server", host.IPv4().String(), "-ca", ca, "-cert", cert, "-key", key, "-pause", pause.String()}
-		for _, n := range group {
-			args = append(args, n.Address.String())
-		}
-		if err := rig.Sites.Start(rivalDaemon(group), f.program("bench/konnectivity-fleet"), args...); err != nil {
-			return err
-		}
+	args := []string{"-server", host.IPv4().String(), "-ca", ca, "-cert", cert, "-key", key, "-rate", fmt.Sprint(fleet.StartRate)}
+	for _, n := range f.rival.nodes {
+		args = append(args, n.Address.String())
+	}
+	if err := rig.Sites.Start(konnectivity, f.program("bench/konnectivity-fleet"), args...); err != nil {
+		return err
 	}
 	return f.rival.status.AwaitMetric(ctx, "konnectivity_network_proxy_server_grpc_connections", largeFleet)
 }
-
-func rivalDaemon(group []fleet.Node) string { return "konnectivity-from-" + group[0].Name }
 
 func (f *fleetRun) stopRival(ctx context.Context) error {
 	if f.rival == nil {
 		return nil
 	}
-	err := f.rival.status.Host.Stop(ctx, "server")
-	for group := range slices.Chunk(f.rival.nodes, rivalGroup) {
-		err = errors.Join(err, f.large.Sites.Stop(ctx, rivalDaemon(group)))
-	}
-	return errors.Join(err, testbed.Sleep(ctx, time.Second)) // The kernel has 20,000 sockets to clear away.
+	return errors.Join(f.large.Sites.Stop(ctx, konnectivity), f.rival.status.Host.Stop(ctx, "server"),
+		testbed.Sleep(ctx, time.Second)) // The kernel has 20,000 sockets to clear away.
 }

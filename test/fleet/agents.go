@@ -12,9 +12,8 @@ import (
 	"culvert.dev/culvert/test/lab"
 )
 
-// agentsPerProcess keeps the simulator far from any limit on open files, and
-// makes its processes alike in a small fleet and a large one.
-const agentsPerProcess = 1000
+// StartRate is how many agents StartAgents starts in a second.
+const StartRate = 400
 
 // AgentUser is who the agents of StartAgents are to the apiserver.
 const AgentUser = "system:serviceaccount:" + lab.Namespace + ":culvert-agent"
@@ -49,27 +48,22 @@ func (r *Rig) EnrolAgents(ctx context.Context, nodes []Node) error {
 	return r.simulate(agents)
 }
 
+// simulate starts one process, which needs an open file for each agent.
 func (r *Rig) simulate(agents []simulated) error {
 	shared, err := r.Kubeconfig(AgentUser)
 	if err != nil {
 		return err
 	}
-	for group := range slices.Chunk(agents, agentsPerProcess) {
-		name := "agents-from-" + group[0].Name
-		list, err := json.Marshal(group)
-		if err != nil {
-			return err
-		}
-		if err := os.WriteFile(r.Sites.Path(name+".json"), list, 0o600); err != nil {
-			return err
-		}
-		err = r.Sites.Start(name, r.program(Simulator), "-nodes", r.Sites.Path(name+".json"), "-events", r.Sites.Path("events"),
-			"-kubeconfig", r.AdminKubeconfig(), "-agent-kubeconfig", shared, "-state-dir", r.Sites.Path("state"))
-		if err != nil {
-			return err
-		}
+	list, err := json.Marshal(agents)
+	if err != nil {
+		return err
 	}
-	return nil
+	name := "agents-from-" + agents[0].Name
+	if err := os.WriteFile(r.Sites.Path(name+".json"), list, 0o600); err != nil {
+		return err
+	}
+	return r.Sites.Start(name, r.program(Simulator), "-nodes", r.Sites.Path(name+".json"), "-events", r.Sites.Path("events"), "-rate", fmt.Sprint(StartRate),
+		"-kubeconfig", r.AdminKubeconfig(), "-agent-kubeconfig", shared, "-state-dir", r.Sites.Path(name))
 }
 
 // Step is something that an agent did.

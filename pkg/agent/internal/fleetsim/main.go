@@ -8,6 +8,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -17,6 +18,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/time/rate"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 
@@ -51,14 +53,15 @@ func main() {
 	shared := flag.String("agent-kubeconfig", "", "credentials for the agents that have none of their own")
 	stateDir := flag.String("state-dir", "", "where to put the minted certificates")
 	events := flag.String("events", "", "a `file` that gets a line for each step of each agent: nanoseconds, node, step")
+	perSecond := flag.Float64("rate", 400, "how many agents with minted certificates start in a second")
 	flag.Parse()
-	if err := run(context.Background(), *nodes, *events, &mint{adminConfig: *kubeconfig, agentConfig: *shared, dir: *stateDir}); err != nil {
+	m := &mint{adminConfig: *kubeconfig, agentConfig: *shared, dir: *stateDir}
+	if err := run(context.Background(), *nodes, *events, rate.Limit(*perSecond), m); err != nil {
 		log.Fatal(err)
 	}
 }
 
-// run prepares every agent before it starts any, so that they start at once.
-func run(ctx context.Context, nodesFile, eventsFile string, m *mint) error {
+func run(ctx context.Context, nodesFile, eventsFile string, perSecond rate.Limit, m *mint) error {
 	text, err := os.ReadFile(nodesFile)
 	if err != nil {
 		return err
@@ -76,23 +79,27 @@ func run(ctx context.Context, nodesFile, eventsFile string, m *mint) error {
 		return err
 	}
 
-	agents := make([]agent, len(nodes))
+	// Made beforehand, so that agents which enrol start at once.
+	clients := make([]kubernetes.Interface, len(nodes))
 	for i, n := range nodes {
-		a := agent{node: n, client: m.agentClient, events: events}
-		if n.Kubeconfig != "" {
-			a.client, err = newClient(n.Kubeconfig)
-		} else {
-			a.stateDir, err = m.issue(n)
+		if clients[i] = m.agentClient; n.Kubeconfig != "" {
+			if clients[i], err = newClient(n.Kubeconfig); err != nil {
+				return fmt.Errorf("%s: %w", n.Name, err)
+			}
+		}
+	}
+	var tasks sync.WaitGroup
+	pace := rate.NewLimiter(perSecond, 10)
+	for i, n := range nodes {
+		a := agent{node: n, client: clients[i], events: events}
+		if n.Kubeconfig == "" {
+			a.stateDir, err = m.dir, errors.Join(pace.Wait(ctx), m.issue(n))
+		}
+		if err == nil {
+			err = a.start(klog.NewContext(ctx, klog.Background().WithValues("node", n.Name)), &tasks)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", n.Name, err)
-		}
-		agents[i] = a
-	}
-	var tasks sync.WaitGroup
-	for _, a := range agents {
-		if err := a.start(klog.NewContext(ctx, klog.Background().WithValues("node", a.Name)), &tasks); err != nil {
-			return fmt.Errorf("%s: %w", a.Name, err)
 		}
 	}
 	tasks.Wait()

@@ -7,8 +7,6 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -29,7 +27,6 @@ type mint struct {
 
 	// Set by load.
 	ca          tls.Certificate
-	info        []byte
 	agentClient kubernetes.Interface
 }
 
@@ -49,31 +46,32 @@ func (m *mint) load(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if m.info, err = json.Marshal(info.Data); err != nil {
+	parsed, err := pki.ParseInfo(info.Data)
+	if err != nil {
+		return err
+	}
+	if err := pki.SaveInfo(m.dir, parsed); err != nil {
 		return err
 	}
 	m.agentClient, err = newClient(m.agentConfig)
 	return err
 }
 
-// issue returns the state directory that it made.
-func (m *mint) issue(n node) (string, error) {
+// issue replaces the certificate in the state directory. Agents can share that,
+// since each reads it only as it starts.
+func (m *mint) issue(n node) error {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
-		return "", err
+		return err
 	}
 	identity := pki.Identity{Role: pki.Agent, Name: n.Name, NodeUID: n.UID, Expires: time.Now().AddDate(0, 0, 30)}
 	der, err := x509.CreateCertificate(rand.Reader, identity.Template(time.Now().Add(-time.Minute)), m.ca.Leaf, key.Public(), m.ca.PrivateKey)
 	if err != nil {
-		return "", err
+		return err
 	}
 	keyPEM, err := keyutil.MarshalPrivateKeyToPEM(key)
 	if err != nil {
-		return "", err
+		return err
 	}
-	dir := filepath.Join(m.dir, n.Name)
-	return dir, errors.Join(
-		os.MkdirAll(dir, 0o700),
-		os.WriteFile(filepath.Join(dir, "agent.pem"), append(pki.EncodePEM(&x509.Certificate{Raw: der}), keyPEM...), 0o600),
-		os.WriteFile(filepath.Join(dir, "info.json"), m.info, 0o600))
+	return os.WriteFile(filepath.Join(m.dir, "agent.pem"), append(pki.EncodePEM(&x509.Certificate{Raw: der}), keyPEM...), 0o600)
 }

@@ -7,6 +7,7 @@ import (
 	"log"
 	"time"
 
+	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/keepalive"
@@ -21,14 +22,14 @@ func main() {
 	flag.StringVar(&o.CaCert, "ca", "", "the CA's certificate")
 	flag.StringVar(&o.AgentCert, "cert", "", "the agents' certificate")
 	flag.StringVar(&o.AgentKey, "key", "", "the agents' key")
-	pause := flag.Duration("pause", 0, "the time between two agents' starts")
+	perSecond := flag.Float64("rate", 400, "how many agents start in a second")
 	flag.Parse()
 
 	secure, err := util.GetClientTLSConfig(o.CaCert, o.AgentCert, o.AgentKey, o.ProxyServerHost, o.AlpnProtos)
 	if err != nil {
 		log.Fatal(err)
 	}
-	forever := make(chan struct{})
+	forever, pace := make(chan struct{}), rate.NewLimiter(rate.Limit(*perSecond), 10)
 	for _, address := range flag.Args() {
 		o.AgentID, o.AgentIdentifiers = address, "ipv4="+address
 		clients := o.ClientSetConfig(
@@ -37,7 +38,7 @@ func main() {
 		).NewAgentClientSet(forever, forever)
 		clients.SetServerCounter(agent.NewAggregateServerCounter(nil, agent.NewResponseBasedCounter(clients), o.ServerCountSource))
 		clients.Serve()
-		time.Sleep(*pause)
+		time.Sleep(pace.Reserve().Delay())
 	}
 	<-forever
 }
