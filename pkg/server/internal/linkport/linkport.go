@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -22,6 +23,9 @@ import (
 	"culvert.dev/culvert/pkg/link"
 	"culvert.dev/culvert/pkg/server/internal/report"
 )
+
+// maxSchedulingDelay leaves a handshake, which queues several times, time to finish.
+const maxSchedulingDelay = 500 * time.Millisecond
 
 // Acceptor takes over the connections of one role.
 type Acceptor interface {
@@ -132,6 +136,13 @@ func (p *Port) awaitTurn(ctx context.Context) error {
 	defer cancel()
 	if p.Handshakes.Wait(ctx) != nil {
 		return fmt.Errorf("over %.0f handshakes a second (--max-handshake-rate); agents retry by themselves", p.Handshakes.Limit())
+	}
+	// A host with less to give than that rate would start every handshake and
+	// finish none in time. The queue for a processor shows when to start fewer.
+	queued := time.Now()
+	runtime.Gosched()
+	if time.Since(queued) > maxSchedulingDelay {
+		return errors.New("the server is short of processor time; agents retry by themselves")
 	}
 	return nil
 }
