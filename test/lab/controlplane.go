@@ -58,6 +58,12 @@ func (l *Lab) APIServerFlags(a APIServer) []string {
 		"--kubelet-client-certificate=" + l.Path("kubelet-client.crt"),
 		"--kubelet-client-key=" + l.Path("kubelet-client.key"),
 		"--kubelet-preferred-address-types=" + addressTypes,
+		"--requestheader-client-ca-file=" + l.Path("front-proxy.crt"),
+		"--requestheader-username-headers=X-Remote-User",
+		"--requestheader-group-headers=X-Remote-Group",
+		"--requestheader-extra-headers-prefix=X-Remote-Extra-",
+		"--proxy-client-cert-file=" + l.Path("front-proxy.crt"),
+		"--proxy-client-key-file=" + l.Path("front-proxy.key"),
 	}
 	if !a.SkipKubeletVerification {
 		flags = append(flags, "--kubelet-certificate-authority="+l.Path("ca.crt"))
@@ -171,7 +177,7 @@ func (l *Lab) StartAPIServer(ctx context.Context, a APIServer) error {
 		return err
 	}
 	if l.bare() {
-		err = l.ControlPlane().Start("kube-apiserver", "kube-apiserver", l.APIServerFlags(a)...)
+		err = l.ControlPlane().Start("kube-apiserver", "env", append([]string{"GOGC=300", "kube-apiserver"}, l.APIServerFlags(a)...)...)
 	} else {
 		err = l.writeAPIServerPod(a)
 	}
