@@ -50,11 +50,19 @@ func (l *Lab) claim(ctx context.Context) error {
 		return err
 	}
 	defer lock.Close() // The janitor's copy holds the lock until the lab is gone.
-	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		return fmt.Errorf("another process is running the lab %q; wait for it to end: %w", l.name, err)
+	// The last owner's janitor may still be at work.
+	var up bool
+	if err := Await(ctx, "another process to let go of the lab "+l.name, func(ctx context.Context) error {
+		err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
+		if up = l.running(ctx); up {
+			return nil
+		}
+		return err
+	}); err != nil {
+		return err
 	}
-	if l.running(ctx) {
-		return fmt.Errorf(`the lab %q is already up; "make lab-down" removes it`, l.name)
+	if up {
+		return fmt.Errorf(`the lab %q is already up; wait for the process that runs it, or use "make lab-down"`, l.name)
 	}
 	if err := l.teardown(everyHost); err != nil {
 		return err

@@ -25,6 +25,7 @@ end_processes() {
 
 remove_cgroup() { [ ! -d "$1" ] || find "$1" -depth -type d -exec rmdir {} +; }
 
+[ "$host" != "*" ] || rm -f "$folder/ready" # so that nobody attaches now
 for path in /run/netns/"$prefix".$host; do
 	end_processes "${path##*/}" 2>/dev/null
 done
