@@ -58,7 +58,7 @@ func (n *Node) Serve(ctx context.Context, stream *link.Stream) {
 		stream.Reset(refused)
 		return
 	}
-	n.streams.WithLabelValues("connected").Inc()
+	n.streams.WithLabelValues("Connected").Inc()
 	stream.Confirm()
 	if _, _, err := link.Join(stream, conn); err != nil {
 		klog.FromContext(ctx).V(4).Info("A stream ended early", "port", stream.Target().Port, "cause", err)
