@@ -201,16 +201,18 @@ type fileCopy struct {
 	result sample
 }
 
-func (w workbench) upload(t *testing.T, s sample) fileCopy {
+func (w workbench) upload(t *testing.T, s sample, environment ...string) fileCopy {
 	t.Helper()
 	result := sample{s.path + "-up", s.sum}
-	return fileCopy{startActivity(t, "the copy to the pod", cluster.Kubectl(t.Context(), "cp", s.path, w.inPod(result))), result}
+	cmd := cluster.Kubectl(t.Context(), "cp", s.path, w.inPod(result))
+	cmd.Env = append(cmd.Env, environment...)
+	return fileCopy{startActivity(t, "the copy to the pod", cmd), result}
 }
 
-func (w workbench) download(t *testing.T, s sample, flags ...string) fileCopy {
+func (w workbench) download(t *testing.T, s sample) fileCopy {
 	t.Helper()
 	result := sample{s.path + "-down", s.sum}
-	cmd := cluster.Kubectl(t.Context(), append([]string{"cp", w.inPod(s), result.path}, flags...)...)
+	cmd := cluster.Kubectl(t.Context(), "cp", w.inPod(s), result.path)
 	return fileCopy{startActivity(t, "the copy from the pod", cmd), result}
 }
 

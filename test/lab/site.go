@@ -84,18 +84,18 @@ func (s Site) ForgetIdle(after time.Duration) error {
 // renumberOffset leads from a site's first public address to its second.
 const renumberOffset = 150
 
-// Renumber gives the site a new public IPv4 address and drops every translation.
-// A second call brings the first address back.
+// Renumber gives the site new public addresses and drops every translation.
+// A second call brings the first ones back.
 func (s Site) Renumber(ctx context.Context) error {
 	r := s.record()
 	if r.Network != WAN {
 		return errors.New("no such site: " + s.Name)
 	}
-	next, _ := WAN.Address(r.Number)
-	if next == r.IPv4 {
-		next, _ = WAN.Address(r.Number + renumberOffset)
+	v4, v6 := WAN.Address(r.Number)
+	if v4 == r.IPv4 {
+		v4, v6 = WAN.Address(r.Number + renumberOffset)
 	}
-	if err := s.replaceAddress(ctx, next); err != nil {
+	if err := errors.Join(s.replaceAddress(ctx, v4), s.replaceAddress(ctx, v6)); err != nil {
 		return err
 	}
 	return s.Forget(ctx)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -21,12 +22,13 @@ type Line struct {
 // modemQueue is how much a line buffers before it drops packets.
 const modemQueue = time.Second
 
-// Slow sends the site's IPv4 packets over a line, until restore is first called.
+// Slow sends the site's packets over a line, until restore is first called.
 // The router detours them through this process, since not every kernel has netem.
 func (s Site) Slow(ctx context.Context, line Line) (restore func() error, err error) {
 	router, number := s.lab.Router(), s.record().Number
-	first, _ := WAN.Address(number)
-	second, _ := WAN.Address(number + renumberOffset)
+	first4, first6 := WAN.Address(number)
+	second4, second6 := WAN.Address(number + renumberOffset)
+	families := map[string][]netip.Addr{"-4": {first4, second4}, "-6": {first6, second6}}
 
 	var closers []func() error
 	var carriers sync.WaitGroup
@@ -45,15 +47,19 @@ func (s Site) Slow(ctx context.Context, line Line) (restore func() error, err er
 			return nil, errors.Join(err, restore())
 		}
 		carriers.Go(func() { line.carry(device) })
-		closers = append(closers, device.Close, func() error {
-			return router.IP(context.WithoutCancel(ctx), fmt.Sprint("rule flush table ", table))
-		})
-		if err := errors.Join(router.Sysctl("ipv4/conf/"+name+"/rp_filter", "0"), router.IP(ctx,
-			"link set "+name+" up",
-			fmt.Sprintf("route add default dev %s table %d", name, table),
-			fmt.Sprintf("rule add %s %s table %d", direction, first, table),
-			fmt.Sprintf("rule add %s %s table %d", direction, second, table),
-		)); err != nil {
+		closers = append(closers, device.Close)
+		err = errors.Join(router.Sysctl("ipv4/conf/"+name+"/rp_filter", "0"), router.IP(ctx, "link set "+name+" up"))
+		for family, addresses := range families {
+			closers = append(closers, func() error {
+				return router.feed(context.WithoutCancel(ctx), []string{fmt.Sprint("rule flush table ", table)}, "ip", family, "-batch", "-")
+			})
+			commands := []string{fmt.Sprintf("route add default dev %s table %d", name, table)}
+			for _, address := range addresses {
+				commands = append(commands, fmt.Sprintf("rule add %s %s table %d", direction, address, table))
+			}
+			err = errors.Join(err, router.feed(ctx, commands, "ip", family, "-batch", "-"))
+		}
+		if err != nil {
 			return nil, errors.Join(err, restore())
 		}
 	}
