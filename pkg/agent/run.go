@@ -83,6 +83,7 @@ func (o *options) run(ctx context.Context) error {
 	registerLinked(registry, ready)
 
 	tasks.Go(func() { holder.Run(ctx) })
+	tasks.Go(func() { onRenewal(ctx, holder, servers.Renewed) })
 	tasks.Go(func() { line.Run(ctx) })
 	tasks.Go(func() {
 		servers.Run(ctx, func(info *pki.Info) {
@@ -91,6 +92,17 @@ func (o *options) run(ctx context.Context) error {
 		})
 	})
 	return daemon.ServeStatus(ctx, health, daemon.StatusRoutes(registry, ready, o.profiling))
+}
+
+func onRenewal(ctx context.Context, holder *pki.Holder, do func()) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-holder.Changed():
+			do()
+		}
+	}
 }
 
 // addresses prefers the flag to what the server publishes.

@@ -2,7 +2,8 @@
 // trust, and where the servers are.
 //
 // It watches nothing. It reads the ConfigMap when it has no copy, when a server
-// names another revision, and, ever more rarely, while there is no link.
+// names another revision, with each renewal, and, ever more rarely, while there
+// is no link.
 package directory
 
 import (
@@ -47,6 +48,8 @@ type Directory struct {
 	unlinked bool
 	// unknownCA says that, since the last link, a server showed a CA that the copy lacks.
 	unknownCA bool
+	renewed   bool // since the last read
+	readAt    time.Time
 }
 
 // New returns a directory with the copy that stateDir holds, if any.
@@ -103,6 +106,16 @@ func (d *Directory) Unlinked(cause error) {
 	d.bell.Ring()
 }
 
+// Renewed notes that the agent has a new certificate. Without the read that
+// follows, a server with a stolen CA could keep its agents from ever learning
+// that the CA was replaced.
+func (d *Directory) Renewed() {
+	d.mu.Lock()
+	d.renewed = d.info != nil && time.Since(d.readAt) > time.Minute
+	d.mu.Unlock()
+	d.bell.Ring()
+}
+
 // Run reads the ConfigMap whenever the copy is in doubt, until ctx ends. It
 // calls changed with the stored copy and with each new one.
 func (d *Directory) Run(ctx context.Context, changed func(*pki.Info)) {
@@ -146,6 +159,8 @@ func (d *Directory) doubt() (string, time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	switch {
+	case d.renewed:
+		return "renewed", 0
 	case d.unknownCA:
 		// After a long outage, the next read could otherwise be minutes away.
 		return "unknown CA", 8 * d.greeting.Spread
@@ -165,6 +180,9 @@ func (d *Directory) read(ctx context.Context, changed func(*pki.Info)) {
 	known := d.info
 	if d.problem = err; err == nil && (known == nil || known.Revision != info.Revision) {
 		d.info = info
+	}
+	if err == nil {
+		d.renewed, d.readAt = false, time.Now()
 	}
 	current := d.info
 	d.mu.Unlock()

@@ -86,6 +86,11 @@ func TestDirectory(t *testing.T) {
 		}
 		expect(directory, "[two:10262]")
 
+		directory.Renewed()
+		if reads := server.readsIn(time.Hour); reads != 1 {
+			t.Errorf("a renewal took %d reads", reads)
+		}
+
 		directory.Unlinked(errors.New("no route to host"))
 		if reads := server.readsIn(time.Hour); reads > 60 {
 			t.Errorf("an unlinked agent read %d times in an hour", reads)
