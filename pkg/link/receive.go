@@ -11,6 +11,9 @@ const (
 	// the acknowledgement sooner. That halves the packets of an interactive stream.
 	ackBytes = 1 << 10
 	ackDelay = 25 * time.Millisecond
+	// Only a fast path has frames this large, and several are then in flight. One
+	// acknowledgement for two saves both sides a system call and a wake-up.
+	largeFrame = 64 << 10
 )
 
 // progressReader reports every read that brought bytes.
@@ -169,9 +172,9 @@ func (s *Session) receiveSequenced(c *connection, fr frame) *Error {
 	default:
 		st.deliverDirectly()
 	}
-	if s.received-c.acked >= ackBytes {
+	if unacked := s.received - c.acked; unacked >= ackBytes && (fr.size < largeFrame || unacked > int64(fr.size)) {
 		c.ackNow()
-	} else if s.received > c.acked {
+	} else if unacked > 0 {
 		c.ackAt = min(c.ackAt, c.receivedAt+ackDelay)
 	}
 	return violation

@@ -14,11 +14,18 @@ import (
 // headStart is how long a target that speaks first is held back after the 200.
 const headStart = 200 * time.Millisecond
 
+// unixWriteBuffer holds several of a link's frames. The default holds one, and
+// does not grow as TCP's does.
+const unixWriteBuffer = 512 << 10
+
 // ServeConnect serves HTTP CONNECT, as the apiserver's egress selector speaks
 // it. It answers 200 only once the target has accepted the connection. l may be
 // a Unix, TCP or TLS listener.
 func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
 	return d.serve(ctx, l, Connect, func(ctx context.Context, c *caller) {
+		if socket, ok := c.conn.(*net.UnixConn); ok {
+			_ = socket.SetWriteBuffer(unixWriteBuffer) // It is only slower without.
+		}
 		head, why := d.readHead(c)
 		if why != nil {
 			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
