@@ -5,8 +5,10 @@ import (
 	"net"
 	"slices"
 
+	"github.com/go-logr/logr"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"k8s.io/klog/v2"
 	"sigs.k8s.io/apiserver-network-proxy/konnectivity-client/pkg/client"
 
 	"culvert.dev/culvert/test/bench/internal/report"
@@ -15,6 +17,8 @@ import (
 
 // measureGRPC is one stream's speed with the apiserver's gRPC client in front.
 func measureGRPC(ctx context.Context, b *bench) ([]*report.Row, error) {
+	klog.SetLogger(logr.Discard()) // The client logs an error for each call that we cancel.
+
 	var tunnels lineup
 	defer func() { tunnels.close() }()
 	for _, c := range b.contenders {

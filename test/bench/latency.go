@@ -29,7 +29,7 @@ func measureSlowPath(ctx context.Context, b *bench) ([]*report.Row, error) {
 func measureCellularPath(ctx context.Context, b *bench) ([]*report.Row, error) {
 	return b.echoBesideBulk(ctx, echoTrial{
 		path:  testbed.Path{BitsPerSecond: 10e6, RoundTrip: 80 * time.Millisecond, LossPercent: 1},
-		label: "10 Mbit/s, 80 ms, 1% loss", span: 10 * time.Second, rounds: b.rounds,
+		label: "10 Mbit/s, 80 ms, 1% loss", span: 20 * time.Second, rounds: b.fewRounds(),
 		echo: []report.Target{report.AtMost(0.5, konnectivity)},
 		fill: []report.Target{report.AtLeast(1, konnectivity)},
 	})
