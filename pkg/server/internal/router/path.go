@@ -39,6 +39,7 @@ type path struct {
 
 	toNode, fromNode atomic.Int64
 	ready, aborted   atomic.Bool
+	joining          atomic.Bool
 	// calls holds the report back until Ready and Join have said how they went.
 	calls sync.RWMutex
 
@@ -82,6 +83,8 @@ func (p *path) Ready(ctx context.Context) error {
 func (p *path) Join(caller net.Conn) error {
 	p.calls.RLock()
 	defer p.calls.RUnlock()
+	p.joining.Store(true)
+	defer p.joining.Store(false)
 	toNode, fromNode, err := link.Join(caller, p.target)
 	p.toNode.Add(toNode)
 	p.fromNode.Add(fromNode)
@@ -92,7 +95,8 @@ func (p *path) Join(caller net.Conn) error {
 }
 
 func (p *path) Close() error {
-	if !p.ready.Load() {
+	// Cutting a copy short must not look to the target like the end of the data.
+	if !p.ready.Load() || p.joining.Load() {
 		p.leg.abort("the caller left")
 	}
 	err := p.leg.Close()
