@@ -48,11 +48,30 @@ func Due(ctx context.Context, client kubernetes.Interface, namespace, daemonSet,
 	if fits, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(&nodes.Items[0]); !fits {
 		return errors.New("the DaemonSet no longer selects this Node")
 	}
+	tolerations := slices.Concat(pod.Spec.Tolerations, impliedTolerations())
 	for _, taint := range nodes.Items[0].Spec.Taints {
 		tolerates := func(t corev1.Toleration) bool { return t.ToleratesTaint(klog.FromContext(ctx), &taint, true) }
-		if taint.Effect != corev1.TaintEffectPreferNoSchedule && !slices.ContainsFunc(pod.Spec.Tolerations, tolerates) {
+		if taint.Effect != corev1.TaintEffectPreferNoSchedule && !slices.ContainsFunc(tolerations, tolerates) {
 			return fmt.Errorf("the DaemonSet does not tolerate this Node's taint %s", taint.Key)
 		}
 	}
 	return nil
+}
+
+// impliedTolerations are those that every DaemonSet's pod on the host's network
+// gets, whatever its template says.
+func impliedTolerations() []corev1.Toleration {
+	var implied []corev1.Toleration
+	for effect, keys := range map[corev1.TaintEffect][]string{
+		corev1.TaintEffectNoExecute: {corev1.TaintNodeNotReady, corev1.TaintNodeUnreachable},
+		corev1.TaintEffectNoSchedule: {
+			corev1.TaintNodeUnschedulable, corev1.TaintNodeNetworkUnavailable,
+			corev1.TaintNodeDiskPressure, corev1.TaintNodeMemoryPressure, corev1.TaintNodePIDPressure,
+		},
+	} {
+		for _, key := range keys {
+			implied = append(implied, corev1.Toleration{Key: key, Operator: corev1.TolerationOpExists, Effect: effect})
+		}
+	}
+	return implied
 }

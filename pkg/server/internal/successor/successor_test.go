@@ -13,7 +13,10 @@ import (
 
 func TestDue(t *testing.T) {
 	for want, change := range map[string]func(*appsv1.DaemonSet, *corev1.Node){
-		"<nil>":             func(*appsv1.DaemonSet, *corev1.Node) {},
+		"<nil>": func(d *appsv1.DaemonSet, n *corev1.Node) { // The host is cordoned, which stops no DaemonSet.
+			d.Spec.Template.Spec.Tolerations[0].Key = "dedicated"
+			n.Spec.Taints = append(n.Spec.Taints, corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule})
+		},
 		"not found":         func(d *appsv1.DaemonSet, _ *corev1.Node) { d.Name = "other" },
 		"being deleted":     func(d *appsv1.DaemonSet, _ *corev1.Node) { d.DeletionTimestamp = new(metav1.Now()) },
 		"no longer selects": func(_ *appsv1.DaemonSet, n *corev1.Node) { n.Labels = nil },
