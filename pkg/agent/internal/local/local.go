@@ -11,14 +11,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/ports"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/throttle"
@@ -136,7 +134,27 @@ func dialFirst(ctx context.Context, addresses []netip.Addr, port uint16) (conn n
 	return nil, stale, errors.New("the node has no usable address")
 }
 
+// interfaceAddresses passes over interfaces that are down. In IPVS mode
+// kube-proxy keeps every Service's address on one, and those lead to other nodes.
 func interfaceAddresses() ([]netip.Addr, error) {
-	all, err := daemon.InterfaceAddresses()
-	return slices.DeleteFunc(all, func(address netip.Addr) bool { return !address.IsGlobalUnicast() }), err
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return nil, fmt.Errorf("listing this machine's interfaces: %w", err)
+	}
+	var addresses []netip.Addr
+	for _, each := range interfaces {
+		if each.Flags&net.FlagUp == 0 {
+			continue
+		}
+		networks, err := each.Addrs()
+		if err != nil {
+			return nil, fmt.Errorf("listing the addresses of %s: %w", each.Name, err)
+		}
+		for _, network := range networks {
+			if prefix, err := netip.ParsePrefix(network.String()); err == nil && prefix.Addr().IsGlobalUnicast() {
+				addresses = append(addresses, prefix.Addr())
+			}
+		}
+	}
+	return addresses, nil
 }
