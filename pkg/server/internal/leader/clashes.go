@@ -28,7 +28,7 @@ func (p *Publisher) Clashes(reporter *report.Reporter) func(context.Context) {
 				if standing[message] = reported[message]; standing[message] {
 					continue
 				}
-				if standing[message] = reporter.Warn(view.Table.Node(clash.Edge[0]), "AddressClash", message); standing[message] {
+				if standing[message] = reporter.Clash(view.Table.Node(clash.Edge[0]), message); standing[message] {
 					klog.FromContext(ctx).Info("Nodes share an address", "clash", message)
 				} else {
 					settled = nil // Throttled: its turn will come.

@@ -14,6 +14,8 @@ import (
 	"k8s.io/client-go/tools/leaderelection"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/throttle"
 )
 
 // Election campaigns for Lease culvert-leader.
@@ -36,18 +38,25 @@ func (e *Election) Leading() bool { return e.leading.Load() }
 // Run campaigns until ctx ends, and again after each lost term. It gives the
 // Lease up as it returns.
 func (e *Election) Run(ctx context.Context) error {
+	logger := klog.FromContext(ctx)
+	lock := &reportingLock{logger: logger, repeats: throttle.New(time.Minute, 1), Interface: &resourcelock.LeaseLock{
+		LeaseMeta:  metav1.ObjectMeta{Namespace: e.Namespace, Name: "culvert-leader"},
+		Client:     e.Leases,
+		LockConfig: resourcelock.ResourceLockConfig{Identity: e.Identity},
+	}}
+	// The elector would log each of its tries.
+	if !logger.V(2).Enabled() {
+		ctx = klog.NewContext(ctx, klog.Logger{})
+	}
+	lead := func(term context.Context) { e.lead(klog.NewContext(term, logger)) }
 	for ctx.Err() == nil {
 		elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
-			Lock: &resourcelock.LeaseLock{
-				LeaseMeta:  metav1.ObjectMeta{Namespace: e.Namespace, Name: "culvert-leader"},
-				Client:     e.Leases,
-				LockConfig: resourcelock.ResourceLockConfig{Identity: e.Identity},
-			},
+			Lock:            lock,
 			LeaseDuration:   15 * time.Second,
 			RenewDeadline:   10 * time.Second,
 			RetryPeriod:     time.Second,
 			ReleaseOnCancel: true,
-			Callbacks:       leaderelection.LeaderCallbacks{OnStartedLeading: e.lead, OnStoppedLeading: func() {}},
+			Callbacks:       leaderelection.LeaderCallbacks{OnStartedLeading: lead, OnStoppedLeading: func() {}},
 		})
 		if err != nil {
 			return fmt.Errorf("setting up leader election: %w", err)

@@ -36,7 +36,7 @@ type Reporter struct {
 	audit  *Audit
 
 	// Separate throttles, so that one kind of flood cannot hide another.
-	refusalLines, strangerLines, linkLines, nodeEvents *throttle.Repeats
+	refusalLines, strangerLines, linkLines, nodeEvents, clashEvents *throttle.Repeats
 
 	connections *prometheus.CounterVec
 	bytes       *prometheus.CounterVec
@@ -60,6 +60,7 @@ func New(ctx context.Context, registerer prometheus.Registerer, events record.Ev
 		strangerLines: throttle.New(time.Minute, 20),
 		linkLines:     throttle.New(10*time.Second, 100),
 		nodeEvents:    throttle.New(time.Minute, 30),
+		clashEvents:   throttle.New(time.Minute, 30),
 		connections:   counter("connections_total", "Callers' connections, by door and by route taken or reason for refusal.", "door", "outcome"),
 		bytes:         counter("bytes_total", "Bytes carried by connections that have ended.", "direction"),
 		linkEvents:    counter("link_events_total", "What happened to links and to attempts at one.", "event"),
@@ -84,7 +85,7 @@ func (r *Reporter) Refused(request door.Request, why *refusal.Error, nodes ...*r
 		r.logger.Info("Refused a connection", "door", request.Door, "source", request.Source.String(), "reason", why.Reason, "cause", why.Message)
 	}
 	for _, node := range nodes {
-		r.Warn(node, string(why.Reason), why.Message)
+		r.warn(r.nodeEvents, node, string(why.Reason), why.Message)
 	}
 }
 
@@ -93,9 +94,13 @@ func (r *Reporter) Rejected(kind door.Kind, source netip.AddrPort, why *refusal.
 	r.Refused(door.Request{Door: kind, Source: source}, why)
 }
 
-// Warn records an Event on a node, unless too many were recorded lately.
-func (r *Reporter) Warn(node *route.Node, reason, message string) (recorded bool) {
-	if !r.nodeEvents.Allow(reason + " " + node.Name) {
+// Clash records an Event about a shared address, unless too many were recorded lately.
+func (r *Reporter) Clash(node *route.Node, message string) (recorded bool) {
+	return r.warn(r.clashEvents, node, "AddressClash", message)
+}
+
+func (r *Reporter) warn(repeats *throttle.Repeats, node *route.Node, reason, message string) (recorded bool) {
+	if !repeats.Allow(reason + " " + node.Name) {
 		return false
 	}
 	// As the kubelet does, so that "kubectl describe node" finds it.
