@@ -13,7 +13,7 @@ import (
 
 // addModuleLicences adds the licence and notice files of each Go module in a program, Culvert's own included.
 func addModuleLicences(tree oci.Tree, program string) error {
-	listing, err := output("go", "list", "-deps", "-f", "{{with .Module}}{{.Path}} {{.Dir}}{{end}}", program)
+	listing, err := output("go", "list", "-buildvcs=false", "-deps", "-f", "{{with .Module}}{{.Path}} {{.Dir}}{{end}}", program)
 	if err != nil {
 		return err
 	}

@@ -38,7 +38,7 @@ func TestForbiddenImports(t *testing.T) {
 		{"pkg/link", "the link knows nothing of Kubernetes", []string{"k8s.io", "sigs.k8s.io", "culvert.dev/culvert/pkg/internal"}},
 		{"cmd/...", "programs link no test code", tooling},
 	} {
-		listing, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "culvert.dev/culvert/"+rule.root).Output()
+		listing, err := exec.CommandContext(t.Context(), "go", "list", "-buildvcs=false", "-deps", "culvert.dev/culvert/"+rule.root).Output()
 		if err != nil {
 			t.Fatalf("listing the imports of %s: %v", rule.root, err)
 		}

@@ -74,7 +74,7 @@ func (b *bench) buildPrograms(ctx context.Context) error {
 	for _, c := range b.contenders {
 		log.Print("building ", c)
 		for _, p := range c.programs {
-			build := exec.CommandContext(ctx, "nice", "go", "build", "-trimpath", "-o", b.program(p.name), p.pkg)
+			build := exec.CommandContext(ctx, "nice", "go", "build", "-trimpath", "-buildvcs=false", "-o", b.program(p.name), p.pkg)
 			build.Dir = filepath.Join(b.root, p.module)
 			build.Env = append(os.Environ(), "CGO_ENABLED=0")
 			if output, err := build.CombinedOutput(); err != nil {

@@ -79,7 +79,7 @@ func TestProgramsKnowEveryFlagTheyAreGiven(t *testing.T) {
 	bin := t.TempDir()
 	t.Setenv("CGO_ENABLED", "0")
 	dependOn(t, root+"/cmd")
-	run(t, "go", "build", "-trimpath", "-o", bin, root+"/cmd/culvert-server", root+"/cmd/culvert-agent")
+	run(t, "go", "build", "-trimpath", "-buildvcs=false", "-o", bin, root+"/cmd/culvert-server", root+"/cmd/culvert-agent")
 
 	unit := string(read(t, root+"/config/systemd/culvert-agent.service"))
 	for _, tc := range []struct {

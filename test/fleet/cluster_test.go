@@ -55,7 +55,7 @@ func newCluster(t *testing.T) *cluster {
 	check(t, err)
 	bin := filepath.Join(root, "bin", "fleet")
 	for name, pkg := range map[string]string{"culvert-server": "./cmd/culvert-server", fleet.Simulator: fleet.SimulatorPackage} {
-		build := exec.CommandContext(t.Context(), "go", "build", "-trimpath", "-o", filepath.Join(bin, name), pkg)
+		build := exec.CommandContext(t.Context(), "go", "build", "-trimpath", "-buildvcs=false", "-o", filepath.Join(bin, name), pkg)
 		build.Dir, build.Env = root, append(os.Environ(), "CGO_ENABLED=0")
 		_, err := lab.Output(build)
 		check(t, err)
