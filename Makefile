@@ -4,7 +4,10 @@ RUN ?=
 
 export PATH := $(shell hack/tools.sh path)
 IS_ROOT := $(filter 0,$(shell id -u))
-GO_BUILD := CGO_ENABLED=0 go build -trimpath
+# Git refuses a clone that another user owns, and with it Go's stamping of the revision.
+GO_BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false
+# The race detector needs a C compiler, which only root can install.
+RACE = $(if $(IS_ROOT)$(filter 1,$(shell go env CGO_ENABLED)),-race)
 LDFLAGS = -s -w -X culvert.dev/culvert/pkg/internal/version.release=$(VERSION)
 MODULES := . $(patsubst %/go.mod,%,$(wildcard test/*/go.mod))
 E2E := go test -count=1 -v
@@ -30,7 +33,8 @@ endif
 test-unit: ## Run the unit tests with the race detector
 	@hack/tools.sh helm $(if $(IS_ROOT),test)
 	@echo "==> Running the unit tests (the first build with the race detector takes minutes)"
-	go test -race -timeout 20m ./...
+	@test -n "$(RACE)" || { echo "==> SKIPPED, as it needs gcc: the race detector."; test -z "$$CULVERT_NO_SKIP"; }
+	go test $(RACE) -timeout 20m ./...
 	cd test/bench && go test ./...
 
 test-e2e: e2e-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
