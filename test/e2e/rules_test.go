@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -93,7 +94,13 @@ func TestRulesGoToTheHostsBackend(t *testing.T) {
 
 func processStatus(t *testing.T, node, name string) string {
 	t.Helper()
-	return shell(t, node, `cat "/proc/$(busybox pidof -s `+name+`)/status"`)
+	pids, err := cluster.Node(node).Processes(name)
+	if err != nil || len(pids) == 0 {
+		t.Fatalf("found no %s on %s (error: %v)", name, node, err)
+	}
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pids[0]))
+	check(t, err)
+	return string(status)
 }
 
 // noTrace returns nil if the node has no rule, chain or set of Culvert's.
