@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -82,24 +83,25 @@ func TestGarbageClosesOnlyItsConnection(t *testing.T) {
 
 	noise := make([]byte, 100<<10)
 	rand.NewChaCha8([32]byte{}).Read(noise)
-	samples := [][]byte{
-		nil,
-		noise,
-		append([]byte{22, 3, 1, 0xff, 0xff}, noise...), // starts like TLS
-		{22, 3, 1, 0, 4, 1, 0xff, 0xff, 0xff},          // a huge ClientHello, cut short
-		append([]byte("GET / HTTP/1.1\r\n"), noise...),
-	}
-	for _, sample := range samples {
+	var senders sync.WaitGroup
+	for _, sample := range []garbage{
+		{noise, false},
+		{append([]byte{22, 3, 1, 0xff, 0xff}, noise...), false}, // starts like TLS
+		{append([]byte("GET / HTTP/1.1\r\n"), noise...), false},
+		{[]byte{22, 3, 1, 0, 4, 1, 0, 0xff, 0xff}, true}, // the start of a large ClientHello
+		{nil, true},
+	} {
 		for _, port := range []uint16{linkPort, namePort, httpPort, metricsPort, dnsPort, addressPort} {
-			sendGarbage(t, host, at(host.IPv4(), port), sample)
+			senders.Go(func() { sample.send(t, host, at(host.IPv4(), port)) })
 		}
-		sendGarbage(t, host, at(edge.IPv4(), kubeletPort), sample)
-		sendGarbage(t, edge, at(netip.MustParseAddr("127.0.0.1"), agentHealthPort), sample)
+		senders.Go(func() { sample.send(t, host, at(edge.IPv4(), kubeletPort)) })
+		senders.Go(func() { sample.send(t, edge, at(netip.MustParseAddr("127.0.0.1"), agentHealthPort)) })
 		datagrams, err := host.DialContext(t.Context(), "udp", at(host.IPv4(), dnsPort))
 		check(t, err)
-		datagrams.Write(sample[:min(len(sample), 1200)])
+		datagrams.Write(sample.bytes[:min(len(sample.bytes), 1200)])
 		datagrams.Close()
 	}
+	senders.Wait()
 
 	open.echo(t, "undisturbed")
 	reach(t, lab.EdgeA)
@@ -108,15 +110,25 @@ func TestGarbageClosesOnlyItsConnection(t *testing.T) {
 	sameProcess(t, agentPod)
 }
 
-func sendGarbage(t *testing.T, from *lab.Host, address string, garbage []byte) {
-	t.Helper()
+type garbage struct {
+	bytes []byte
+	// cutShort garbage could still become valid, so the sender ends it. Any other the receiver must end.
+	cutShort bool
+}
+
+func (g garbage) send(t *testing.T, from *lab.Host, address string) {
 	conn, err := from.DialContext(t.Context(), "tcp", address)
-	check(t, err)
+	if err != nil {
+		t.Error(err)
+		return
+	}
 	defer conn.Close()
 	conn.SetDeadline(time.Now().Add(30 * time.Second))
-	conn.Write(garbage) // It may be cut off half-way.
-	conn.(*net.TCPConn).CloseWrite()
+	conn.Write(g.bytes) // It may be cut off half-way.
+	if g.cutShort {
+		conn.(*net.TCPConn).CloseWrite()
+	}
 	if _, err := io.Copy(io.Discard, conn); errors.Is(err, os.ErrDeadlineExceeded) {
-		t.Errorf("%s kept a connection open after %d bytes of garbage", address, len(garbage))
+		t.Errorf("%s kept a connection open after garbage that starts with %.8q", address, g.bytes)
 	}
 }

@@ -103,7 +103,7 @@ func byName(t *testing.T) {
 func searchingDNS(nameserver netip.Addr) *corev1.PodDNSConfig {
 	return &corev1.PodDNSConfig{
 		Nameservers: []string{nameserver.String()},
-		Searches:    []string{"kube-system.svc.cluster.local", "svc.cluster.local", "cluster.local"},
+		Searches:    []string{"kube-system.svc.cluster.local", "svc.cluster.local", "cluster.local", "corp.example"},
 		Options:     []corev1.PodDNSConfigOption{{Name: "ndots", Value: new("5")}},
 	}
 }

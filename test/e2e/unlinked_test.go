@@ -61,17 +61,20 @@ func TestNodeWithoutAnAgent(t *testing.T) {
 		refused(t)
 		check(t, failsWith(tryExec(t, lab.EdgeB), "edge-b and edge-c", "by-name mode"))
 	})
-	// These are the settings that the documentation recommends.
+	// This is the resolver configuration that the documentation recommends.
 	useAPIServer(t, lab.APIServer{SkipKubeletVerification: true, DNS: &corev1.PodDNSConfig{
 		Nameservers: []string{serviceIP(t, "culvert-dns").String(), cluster.Router().IPv4().String()},
 		Options:     []corev1.PodDNSConfigOption{{Name: "timeout", Value: new("1")}},
 	}})
 	t.Run("by name, not verifying", func(t *testing.T) {
-		refused(t)
-		reach(t, lab.EdgeB, lab.Cloud2)
+		refusedAtOnce(t, lab.EdgeA, func() error { return tryLogs(t, lab.EdgeA) })
+		check(t, tryLogs(t, lab.EdgeB))
+		reach(t, lab.Cloud2)
+		// Such an apiserver sends no server name for exec, so the most that a door can do is say so.
+		check(t, failsWith(tryExec(t, lab.EdgeB), "names no node", "--kubelet-certificate-authority"))
 	})
 
 	check(t, site.Heal(t.Context()))
-	eventually(t, "the agent to link by itself", func() error { return tryExec(t, lab.EdgeA) })
+	eventually(t, "the agent to link by itself", func() error { return tryLogs(t, lab.EdgeA) })
 	sameProcess(t, blocked)
 }

@@ -21,7 +21,8 @@ func (d *Doors) ServeName(ctx context.Context, l net.Listener, port uint16) erro
 		case !ok:
 		case !validHost(name):
 			why = d.reject(c, refusal.New(refusal.BadRequest, "",
-				"the TLS handshake names no node; dial the node by its name, not this address"))
+				"the TLS handshake names no node; dial the node by its name, not this address "+
+					"(an apiserver sends the name for exec only if it has --kubelet-certificate-authority)"))
 		default:
 			why = d.carry(ctx, c, c.request(name, port), nil)
 		}
