@@ -41,6 +41,11 @@ func TestLongIPv6OnlyNode(t *testing.T) {
 
 func TestLongUnprivilegedDeployment(t *testing.T) {
 	begin(t)
+	t.Run("serves scrapers", testDeployment)
+	awaitLinked(t) // The DaemonSet is back.
+}
+
+func testDeployment(t *testing.T) {
 	const (
 		cloudLabel = "node-restriction.kubernetes.io/cloud"
 		nodePort   = 30262

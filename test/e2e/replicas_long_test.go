@@ -25,6 +25,8 @@ func TestLongReplicas(t *testing.T) {
 	threeReplicas(t)
 	t.Run("agents spread", testSpreading)
 	t.Run("a replica that cannot accept agents is not ready", testUnableReplica)
+	t.Run("a replica goes silent in by-name mode", testSilenceByName)
+	t.Run("a replica goes silent behind a TCP load balancer", testSilenceBehindBalancer)
 	t.Run("NodePort", testNodePort)
 	t.Run("a floating address moves", testFloatingAddress)
 	t.Run("rolling upgrade", testRollingUpgrade)
@@ -61,6 +63,22 @@ func testUnableReplica(t *testing.T) {
 	check(t, askAll(others))
 	check(t, cluster.Host(thirdCloud).Heal(t.Context()))
 	awaitMesh(t)
+}
+
+func testSilenceByName(t *testing.T) {
+	byName(t)
+	gatherAgents(t, lab.Cloud2)
+	survivesSilence(t, lab.Cloud2, linkedEdges...)
+	check(t, cluster.Host(lab.Cloud2).Heal(t.Context()))
+	awaitMesh(t)
+}
+
+// The balancer acknowledges what the agents send. In a WebSocket they wait for the server's own answer.
+func testSilenceBehindBalancer(t *testing.T) {
+	balancer := startBalancer(t, at(cluster.Host(lab.Cloud2).IPv4(), linkPort), at(cluster.Host(thirdCloud).IPv4(), linkPort)+" backup")
+	upgrade(t, "--set", fmt.Sprintf("agent.extraArgs={--server-address=ws://%s/}", at(balancer.IPv4(), 443)))
+	check(t, heldAt(lab.Cloud2, linkedEdges...))
+	survivesSilence(t, lab.Cloud2, lab.EdgeA)
 }
 
 func testNodePort(t *testing.T) {

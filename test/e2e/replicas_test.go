@@ -86,24 +86,32 @@ func testSilentLeader(t *testing.T) {
 	victim := awaitLeader(t, replicaHosts...)
 	gatherAgents(t, victim)
 	pods := slices.Concat(readyPods(t, server, replicaHosts...), readyPods(t, agent, linkedEdges...))
-	callers := hostCallers(t, hostsBut(victim)...)
-	reach(t, lab.EdgeA) // Each agent has now just spoken, and is as far as can be from its next heartbeat.
-	check(t, askAll(callers))
-
-	filter(t, cluster.Host(victim), "drop")
-	silenced := time.Now()
-	requests := startBarrage(t, 250*time.Millisecond, callers)
-	inTime(t, 15*time.Second, "every node answering after the silence began", requests.answeredSince(t, silenced))
-	requests.cease()
-	reach(t, lab.EdgeA)
+	silenced := survivesSilence(t, victim, lab.EdgeA)
 
 	awaitLeader(t, hostsBut(victim)...)
 	t.Logf("another replica led after %s", time.Since(silenced).Round(100*time.Millisecond))
 	awaitLeader(t, replicaHosts...)
 	check(t, cluster.Host(victim).Heal(t.Context()))
-	requests.finish()
 	awaitMesh(t)
 	sameProcesses(t, pods)
+}
+
+// survivesSilence drops all packets of the host that holds the links, and checks
+// that the other hosts soon reach every node again, and the apiserver these.
+func survivesSilence(t *testing.T, victim string, nodes ...string) (silenced time.Time) {
+	t.Helper()
+	callers := hostCallers(t, hostsBut(victim)...)
+	reach(t, nodes...)        // The apiserver keeps a connection to each, through the victim.
+	check(t, askAll(callers)) // Each agent is now as far as can be from its next heartbeat.
+
+	filter(t, cluster.Host(victim), "drop")
+	silenced = time.Now()
+	requests := startBarrage(t, 250*time.Millisecond, callers)
+	inTime(t, 15*time.Second, "every node answering after the silence began", requests.answeredSince(t, silenced))
+	requests.cease()
+	reach(t, nodes...)
+	requests.finish()
+	return silenced
 }
 
 func testWithoutAPIServer(t *testing.T) {

@@ -158,8 +158,8 @@ func startNginx(t *testing.T, host *lab.Host, modules, servers string) {
 	serveOn(t, host, 443, modules+"daemon off; master_process off; pid nginx.pid; events {}\n"+servers, "nginx", "-e", "stderr", "-p", host.Path())
 }
 
-// startBalancer passes TCP from port 443 of a new host to a server.
-func startBalancer(t *testing.T, server string) *lab.Host {
+// startBalancer passes TCP from port 443 of a new host to one of the servers.
+func startBalancer(t *testing.T, servers ...string) *lab.Host {
 	t.Helper()
 	program, err := exec.LookPath("nginx")
 	check(t, err)
@@ -167,7 +167,10 @@ func startBalancer(t *testing.T, server string) *lab.Host {
 	check(t, err)
 	host := addHost(t, "balancer", lab.WAN)
 	startNginx(t, host, fmt.Sprintf("load_module %q;\n", filepath.Join(program, "../../lib/nginx/modules/ngx_stream_module.so")),
-		fmt.Sprintf("stream { server { listen 443; proxy_pass %s; } }", server))
+		fmt.Sprintf(`stream {
+			upstream replicas { server %s; }
+			server { listen 443; proxy_pass replicas; proxy_connect_timeout 500ms; }
+		}`, strings.Join(servers, "; server ")))
 	return host
 }
 

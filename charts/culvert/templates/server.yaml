@@ -114,6 +114,11 @@ spec:
               labelSelector:
                 matchLabels:
                   {{- include "culvert.labels" "server" | nindent 18 }}
+                # Only a Deployment's pods have it. A DaemonSet's, when the kind
+                # changes, would otherwise wait minutes for the scheduler's next look.
+                matchExpressions:
+                  - key: pod-template-hash
+                    operator: Exists
         {{- end }}
       {{- with $server.tolerations | default ($onHost | ternary (list (dict "operator" "Exists")) list) }}
       tolerations:
