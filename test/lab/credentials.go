@@ -174,6 +174,11 @@ func (l *Lab) makeCredentials() error {
 	if l.ca, err = loadAuthority(l.dir); err != nil {
 		return err
 	}
+	// Aggregated APIs trust this certificate itself, so it needs no CA.
+	frontProxy, err := issue(&x509.Certificate{Subject: pkix.Name{CommonName: "front-proxy"}, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}, nil)
+	if err != nil {
+		return err
+	}
 	host4, host6 := Cloud.Address(firstCloudHost)
 	endpoint4, endpoint6 := Cloud.Address(endpointNumber)
 	return errors.Join(
@@ -183,6 +188,7 @@ func (l *Lab) makeCredentials() error {
 			Addresses: []netip.Addr{host4, host6, endpoint4, endpoint6, address("10.96.0.1"), address("127.0.0.1")},
 		}),
 		l.saveCertificate(l.Path("kubelet-client"), Subject{User: "kube-apiserver-kubelet-client", Groups: []string{masters}}),
+		frontProxy.Save(l.Path("front-proxy")),
 		l.saveCertificate(l.Path("service-accounts"), Subject{User: "service-accounts"}),
 		l.writeKubeconfig(l.AdminKubeconfig(), host4, "admin", masters),
 		l.writeKubeconfig(l.Path("controllers.kubeconfig"), endpoint4, "controllers", masters),
