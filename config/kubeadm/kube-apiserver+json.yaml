@@ -1,5 +1,6 @@
 # A kubeadm patch that makes the apiserver reach nodes by name; see docs/modes.md.
-# Set both nameservers before you use it.
+# Set both nameservers before you use it. The apiserver must also verify kubelets
+# (--kubelet-certificate-authority), which kubeadm does not set up by itself.
 
 # kubeadm passes this flag too, with InternalIP first. The apiserver joins
 # repeated values in order, so this one has to come before kubeadm's.
