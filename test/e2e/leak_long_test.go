@@ -1,0 +1,118 @@
+//go:build e2e && long
+
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// A footprint is what a process holds after collecting its garbage.
+type footprint struct{ goroutines, descriptors, heap float64 }
+
+func measureFootprint(t *testing.T, c component, node string) footprint {
+	t.Helper()
+	for range 2 { // Pooled buffers outlive one collection.
+		_, err := status(c, node, "/debug/pprof/heap?gc=1")
+		check(t, err)
+	}
+	return footprint{metric(t, c, node, "go_goroutines"), metric(t, c, node, "process_open_fds"), metric(t, c, node, "go_memstats_heap_alloc_bytes")}
+}
+
+// near notices a goroutine or descriptor left by one in a thousand requests, or about 100 bytes left by each.
+func (f footprint) near(start footprint) bool {
+	return f.goroutines <= start.goroutines+5 && f.descriptors <= start.descriptors+5 && f.heap <= start.heap+1<<20
+}
+
+func TestLongRequestsLeakNothing(t *testing.T) {
+	const node, unlinked, openPort, closedPort = lab.EdgeA, lab.EdgeB, 9400, 9401
+	begin(t)
+	upgrade(t, "--set", fmt.Sprintf("ports.http={%d,%d}", openPort, closedPort),
+		"--set", "server.extraArgs={--profiling}", "--set", "agent.extraArgs={--profiling}")
+	startExporter(t, node, openPort)
+	filter(t, cluster.Site(unlinked).Host, fmt.Sprintf("tcp sport %d tcp flags & rst == 0 reject with tcp reset", linkPort))
+
+	plain, direct := plainDoorClient(), cluster.ControlPlane().HTTPClient()
+	kubelets := kubeletClient(t, cluster.ControlPlane(), serviceIP(t, "culvert"), "scraper", "system:masters")
+	byAddress := func(port uint16) string { return "http://" + at(cluster.Host(node).IPv4(), port) }
+	named := func(node string, port uint16) string { return fmt.Sprintf("http://%s:%d", node, port) }
+	readLog := func(node string) error {
+		log, err := fetch(kubelets, kubeletLogURL(node))
+		return greeting(node, log, err)
+	}
+	abandon := func(client *http.Client, url string) error {
+		response, err := client.Get(url + "/endless")
+		if err != nil {
+			return err
+		}
+		_, err = response.Body.Read(make([]byte, 1))
+		return errors.Join(err, response.Body.Close())
+	}
+
+	// Each kind of request has its share of every twenty.
+	var round []func() error
+	for _, kind := range []struct {
+		share int
+		do    func() error
+	}{
+		{2, func() error {
+			log, err := cluster.Client.CoreV1().Pods(metav1.NamespaceDefault).GetLogs(lab.PodOn(node), &corev1.PodLogOptions{}).DoRaw(t.Context())
+			return greeting(node, string(log), err)
+		}},
+		{2, func() error { return readLog(node) }},
+		{5, func() error { return scrapeExporter(direct, byAddress(openPort)) }},
+		{5, func() error { return scrapeExporter(plain, named(node, openPort)) }},
+		{1, func() error { return abandon(direct, byAddress(openPort)) }},
+		{1, func() error { return abandon(plain, named(node, openPort)) }},
+		{1, func() error {
+			return failsWith(scrapeExporter(direct, byAddress(closedPort)), "cannot connect to port")
+		}},
+		{1, func() error {
+			return failsWith(scrapeExporter(plain, named(node, closedPort)), "cannot connect to port")
+		}},
+		{1, func() error { return failsWith(scrapeExporter(plain, named(unlinked, openPort)), "no agent linked") }},
+		{1, func() error { return failsWith(readLog(unlinked), "no agent linked") }},
+	} {
+		// This also starts what is started once, such as the apiserver's pooled connection.
+		eventually(t, "each kind of request to get its answer", kind.do)
+		for range kind.share {
+			round = append(round, kind.do)
+		}
+	}
+
+	sides := map[component]string{server: lab.Cloud1, agent: node}
+	start := map[component]footprint{}
+	for side, on := range sides {
+		start[side] = measureFootprint(t, side, on)
+	}
+
+	began := time.Now()
+	requests, ctx := errgroup.WithContext(t.Context())
+	requests.SetLimit(50)
+	for i := 0; i < 10000 && ctx.Err() == nil; i++ {
+		requests.Go(round[i%len(round)])
+	}
+	check(t, requests.Wait())
+	t.Logf("the requests took %s", time.Since(began).Round(time.Second))
+
+	for side, on := range sides {
+		var now footprint
+		within(t, time.Minute, fmt.Sprintf("the %s to return to %+v", side, start[side]), func() error {
+			if now = measureFootprint(t, side, on); !now.near(start[side]) {
+				stacks, _ := status(side, on, "/debug/pprof/goroutine?debug=1")
+				return fmt.Errorf("it holds %+v:\n%.3000s", now, stacks)
+			}
+			return nil
+		})
+		t.Logf("the %s holds %+v", side, now)
+	}
+}

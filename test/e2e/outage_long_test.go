@@ -1,0 +1,237 @@
+//go:build e2e && long
+
+package e2e
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// TestLongOutages gives each subtest a site of its own, so that their waits overlap.
+func TestLongOutages(t *testing.T) {
+	begin(t)
+	byName(t) // Two of the sites have the same addresses.
+	for _, node := range []string{lab.EdgeA, lab.EdgeB} {
+		eventually(t, "an exec by name", func() error { return tryExec(t, node) })
+	}
+	sideBySide(t, map[string]func(*testing.T){
+		"two-minute outage":     func(t *testing.T) { testTwoMinuteOutage(t, lab.EdgeA) },
+		"copy over a slow line": func(t *testing.T) { testCopyOverSlowLine(t, lab.EdgeB) },
+		"forgetful NAT": func(t *testing.T) {
+			t.Run("idle link", func(t *testing.T) { testIdleLink(t, lab.EdgeC) })
+			t.Run("silent shell", func(t *testing.T) { testSilentShell(t, lab.EdgeC) })
+		},
+		"gigabyte copy": func(t *testing.T) {
+			node := addNode(t, lab.NodeSpec{Name: "edge-d", Edge: true}).Name
+			eventually(t, "the new node's link", func() error { return tryExec(t, node) })
+			testCopyGigabyte(t, node)
+		},
+	})
+}
+
+// finishBeside uses a shell every second while a copy runs, and checks both.
+func (c fileCopy) finishBeside(t *testing.T, shell *liveShell) {
+	t.Helper()
+	began, took := time.Now(), []time.Duration{shell.converse(t)}
+	for !c.hasEnded() {
+		time.Sleep(time.Second)
+		took = append(took, shell.converse(t))
+	}
+	slices.Sort(took)
+	t.Logf("%s took %s, and the shell's slowest answer %s", c.name, time.Since(began).Round(time.Second), took[len(took)-1].Round(time.Millisecond))
+	inTime(t, time.Second, "the shell's median answer", took[len(took)/2])
+	c.finish(t)
+}
+
+// testCopyOverSlowLine copies in the one way whose success does not depend on
+// the size of Kubernetes' own socket buffers; see docs/outages.md.
+func testCopyOverSlowLine(t *testing.T, node string) {
+	bench := newWorkbench(t, node)
+	original := bench.newSample(t, 20e6)
+	socket, shell := linkSocket(t, node), openLiveShell(t, node)
+	slowLine(t, node, lab.Line{BitsPerSecond: 1e6, RoundTrip: 200 * time.Millisecond})
+	bench.upload(t, original, "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false").finishBeside(t, shell)
+	if linkSocket(t, node).port != socket.port {
+		t.Error("the busy link was taken for dead")
+	}
+}
+
+func testCopyGigabyte(t *testing.T, node string) {
+	bench := newWorkbench(t, node)
+	original := bench.newSample(t, 1e9)
+	pod, shell := awaitPod(t, agent, node, running), openLiveShell(t, node)
+
+	up := bench.upload(t, original)
+	up.finishBeside(t, shell)
+	bench.download(t, up.result).finishBeside(t, shell)
+	sameProcess(t, pod)
+}
+
+// natMemory is the shortest time for which NATs are known to keep an idle connection.
+const natMemory = 30 * time.Second
+
+// forgetfulNAT makes a site's router forget idle connections. The returned
+// function fails the test if the link has needed a new one since.
+func forgetfulNAT(t *testing.T, node string) (checkHeld func()) {
+	t.Helper()
+	site := cluster.Site(node).Host
+	sysctl(t, site, "netfilter/nf_conntrack_tcp_timeout_established", fmt.Sprint(natMemory.Seconds()))
+	// Linux would otherwise take a forgotten connection up again at its next packet.
+	sysctl(t, site, "netfilter/nf_conntrack_tcp_loose", "0")
+	socket := linkSocket(t, node)
+	return func() {
+		t.Helper()
+		if linkSocket(t, node).port != socket.port {
+			t.Error("the link did not keep its connection")
+		}
+	}
+}
+
+func testSilentShell(t *testing.T, node string) {
+	checkHeld := forgetfulNAT(t, node)
+	shell := openLiveShell(t, node)
+	time.Sleep(natMemory * 3 / 2)
+	shell.converse(t)
+	checkHeld()
+}
+
+// meter counts the bytes of the IP packets between a site and the control plane's
+// own address, dropped ones too. Only the agent uses that: kubelets have another.
+func meter(t *testing.T, node string) (read func() int) {
+	t.Helper()
+	site, v4, v6 := cluster.Site(node), cluster.ControlPlane().IPv4(), cluster.ControlPlane().IPv6()
+	check(t, site.NFT(t.Context(), fmt.Sprintf(`table inet uplink {
+		counter used {}
+		chain tally {
+			type filter hook forward priority -20
+			ip saddr %[1]s counter name used; ip daddr %[1]s counter name used
+			ip6 saddr %[2]s counter name used; ip6 daddr %[2]s counter name used
+		}
+	}`, v4, v6)))
+	undo(t, func(ctx context.Context) error { return site.NFT(ctx, "delete table inet uplink") })
+	return func() (used int) {
+		t.Helper()
+		listing, err := site.Run(t.Context(), "nft", "list", "counter", "inet", "uplink", "used")
+		check(t, err)
+		_, count, _ := strings.Cut(listing, "bytes ")
+		_, err = fmt.Sscan(count, &used)
+		check(t, err)
+		return used
+	}
+}
+
+func testIdleLink(t *testing.T, node string) {
+	const (
+		cycle     = 150 * time.Second // twelve heartbeats, one of which is answered
+		heartbeat = 250               // bytes: the period may hold one more than its share
+		newcomers = 100
+	)
+	checkHeld := forgetfulNAT(t, node)
+	used, began := meter(t, node), time.Now()
+
+	// The other subtests change pods, and add a real node.
+	for i := range newcomers {
+		addNodeObject(t, fmt.Sprint("newcomer-", i), true, fmt.Sprint("192.0.2.", i+1))
+		time.Sleep(time.Until(began.Add(cycle * time.Duration(i+1) / newcomers)))
+	}
+	cost, period, perDay := used(), time.Since(began), 1e6
+	if linkSocket(t, node).ipv6 {
+		perDay = 1.3e6
+	}
+	t.Logf("an idle link cost %d bytes in %s, within %.0f a day", cost, period.Round(time.Second), perDay)
+	if limit := perDay/24*period.Hours() + heartbeat; float64(cost) > limit {
+		t.Errorf("docs/outages.md allows %.0f bytes", limit)
+	}
+	checkHeld()
+	reach(t, node)
+}
+
+func testTwoMinuteOutage(t *testing.T, node string) {
+	pod := awaitPod(t, agent, node, running)
+	slowLine(t, node, lab.Line{BitsPerSecond: 4e6, RoundTrip: 20 * time.Millisecond})
+	shell := openLiveShell(t, node)
+	log := newWorkbench(t, node).follow(t)
+	log.awaitMore(t)
+	caller := watchRawCaller(t, node)
+	flood := cluster.Kubectl(t.Context(), "exec", lab.PodOn(node), "--", "cat", "/dev/zero")
+	flood.Stdout = io.Discard
+	full := func() error {
+		if queued := linkSocket(t, node).queued; queued < 8<<10 {
+			return fmt.Errorf("the agent's socket holds %d bytes", queued)
+		}
+		return nil
+	}
+	download := startActivity(t, "the download", flood)
+	download.await(t, full)
+
+	began := dropLinkPackets(t, node)
+	checkRequestsFailFast(t, node)
+	eventually(t, "the agent to give up the blocked connection", func() error {
+		if sockets := socketsTo(t, node, linkPort); len(sockets) > 0 {
+			return fmt.Errorf("it has %v", sockets)
+		}
+		_, err := status(agent, node, "/readyz")
+		return failsWith(err, "503")
+	})
+	inTime(t, 10*time.Second, "the agent's verdict", time.Since(began))
+	used, since := meter(t, node), time.Now()
+
+	// The apiserver tells kubectl of no error, whichever way its connection to a
+	// kubelet ends. A caller that holds such a connection itself must see one.
+	for _, a := range []*activity{log.activity, download, shell.activity} {
+		err := a.awaitEnd(t, 2*time.Minute)
+		inTime(t, 90*time.Second, "the end of "+a.name, time.Since(began))
+		t.Logf("kubectl's error: %v", err)
+	}
+	if err := <-caller; !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("a caller's connection ended with %v, want a reset", err)
+	}
+	eventually(t, "the agent to let go of the kubelet", func() error {
+		if sockets := socketsTo(t, node, kubeletPort); len(sockets) > 0 {
+			return fmt.Errorf("it has %v", sockets)
+		}
+		return nil
+	})
+	inTime(t, 90*time.Second, "the agent's teardown", time.Since(began))
+
+	awaitLog(t, agent, node, "Lost the link", "silent", "Not linked")
+	time.Sleep(time.Until(began.Add(2 * time.Minute)))
+	cost := used()
+	t.Logf("an unreachable server cost %d bytes in %s", cost, time.Since(since).Round(time.Second))
+	if cost > 150e3 {
+		t.Error("docs/outages.md allows 150 kB")
+	}
+	healAt(t, node, time.Now())
+	within(t, time.Minute, "a new link", func() error { return tryExec(t, node) })
+	reach(t, node)
+	sameProcess(t, pod)
+}
+
+func kubeletLogURL(node string) string {
+	return fmt.Sprintf("https://%s:%d/containerLogs/default/%s/main", node, kubeletPort, lab.PodOn(node))
+}
+
+// watchRawCaller follows a log straight from a node's kubelet, and reports how that ends.
+func watchRawCaller(t *testing.T, node string) <-chan error {
+	t.Helper()
+	client := kubeletClient(t, cluster.ControlPlane(), serviceIP(t, "culvert"), "reader", "system:masters")
+	client.Timeout = 3 * time.Minute
+	response, err := client.Get(kubeletLogURL(node) + "?follow=true") //nolint:bodyclose // See below.
+	check(t, err)
+	ended := make(chan error, 1)
+	go func() {
+		defer response.Body.Close()
+		_, err := io.Copy(io.Discard, response.Body)
+		ended <- err
+	}()
+	return ended
+}
