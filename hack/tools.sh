@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes sure that the tools for each GROUP are at hand, and says what it installs.
 #
-#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, e2e, test, bench
+#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, e2e, callers, test, bench
 #   hack/tools.sh path       prints a PATH that finds them
 #
 # A tool on PATH is used if its version suits. Otherwise system programs come
@@ -13,6 +13,9 @@ KUBERNETES=1.34.3
 HELM=4.2.0
 GOLANGCI_LINT=2.12.2
 ETCD=3.6.5 # conda-forge has its own, older one
+PROMETHEUS=2.34.0
+COREDNS=1.8.4
+METRICS_SERVER=v0.8.1
 
 cache=${CULVERT_TOOLS:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/culvert}
 export PATH=$cache/bin:$PATH:/usr/sbin:/sbin
@@ -144,13 +147,50 @@ need_nginx() {
 	expose "$folder" nginx || die "$folder lacks nginx"
 }
 
+need_prometheus() {
+	if have prometheus; then return; fi # conda-forge's build does not know its own version.
+	local release=https://github.com/prometheus/prometheus/releases/download/v$PROMETHEUS
+	obtain prometheus prometheus "prometheus=$PROMETHEUS" "$release/prometheus-$PROMETHEUS.$(platform).tar.gz" "$release/sha256sums.txt"
+}
+
+need_coredns() {
+	if have coredns; then return; fi
+	local url
+	url=https://github.com/coredns/coredns/releases/download/v$COREDNS/coredns_${COREDNS}_$(platform | tr - _).tgz
+	obtain coredns coredns "coredns=$COREDNS" "$url" "$url.sha256"
+}
+
+# The tests also install its chart, which they find beside the program.
+need_metrics_server() {
+	local folder=$cache/metrics-server-$METRICS_SERVER module=sigs.k8s.io/metrics-server
+	if [[ ! -e $folder/chart ]]; then
+		say "Building metrics-server into $folder (this takes minutes, once)"
+		# Without optimisation it builds sooner, and five nodes do not tax it.
+		CGO_ENABLED=0 GOBIN=$folder go install -trimpath -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' "$module/cmd/metrics-server@$METRICS_SERVER"
+		cp -r --no-preserve=mode "$(go env GOMODCACHE)/$module@$METRICS_SERVER/charts/metrics-server" "$folder/chart"
+	fi
+	mkdir -p "$cache/bin" && expose "$folder" metrics-server
+}
+
+# The benchmarks' module pins its version.
+need_konnectivity_agent() {
+	local bench folder module=sigs.k8s.io/apiserver-network-proxy
+	bench=$(dirname "${BASH_SOURCE[0]}")/../test/bench
+	folder=$cache/konnectivity-$(go list -C "$bench" -m -f '{{.Version}}' $module)
+	if [[ ! -e $folder/proxy-agent ]]; then
+		say "Building the stock konnectivity agent into $folder"
+		CGO_ENABLED=0 go build -C "$bench" -trimpath -ldflags='-s -w' -o "$folder/proxy-agent" $module/cmd/agent
+	fi
+	mkdir -p "$cache/bin" && expose "$folder" proxy-agent
+}
+
 image_packages=(iptables ca-certificates)
 lab_packages=("${image_packages[@]}" iproute2 nftables conntrack ipset util-linux busybox-static containerd runc containernetworking-plugins)
 test_packages=(curl gcc libc6-dev systemd) # the race detector; checking the agent's unit file
 
 main() {
 	local group
-	(($#)) || die "name a group: helm, lint, images, lab, test or bench"
+	(($#)) || die "name a group: helm, lint, images, lab, e2e, callers, test or bench"
 	for group; do
 		case $group in
 		path) echo "$PATH" ;;
@@ -160,6 +200,7 @@ main() {
 		lab) packages "${lab_packages[@]}"; need_kubernetes; need_etcd; need_helm ;;
 		bench) packages vde-switch vde-wirefilter ;;
 		e2e) packages tinyproxy-bin; need_nginx ;;
+		callers) need_prometheus; need_coredns; need_konnectivity_agent; need_metrics_server ;;
 		test) packages "${test_packages[@]}" ;;
 		*) die "unknown group $group" ;;
 		esac
