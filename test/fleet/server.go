@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -93,14 +94,36 @@ func (s *Server) Start(ctx context.Context) error {
 	if err := s.Host.Start(daemon, "env", s.command...); err != nil {
 		return err
 	}
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
 	return lab.Await(ctx, s.Host.Name+" to be ready", func(ctx context.Context) error {
+		if s.gone() {
+			log, _ := os.ReadFile(s.Host.Log(daemon)) // Nothing to show is an answer too.
+			giveUp(fmt.Errorf("it exited: %s", lab.Tail(string(log), 3)))
+		}
 		_, err := s.Get(ctx, "/readyz")
 		return err
 	})
 }
 
-// Kill ends the server with SIGKILL.
-func (s *Server) Kill(ctx context.Context) error { return s.Host.Stop(ctx, daemon) }
+// Kill ends the server with SIGKILL, and waits until its ports are free.
+func (s *Server) Kill(ctx context.Context) error {
+	if err := s.Host.Stop(ctx, daemon); err != nil {
+		return err
+	}
+	return lab.Await(ctx, s.Host.Name+" to end", func(context.Context) error {
+		if !s.gone() {
+			return errors.New("its last thread is still closing sockets")
+		}
+		return nil
+	})
+}
+
+// gone reports whether the process has been reaped.
+func (s *Server) gone() bool {
+	pid, err := s.PID()
+	return err != nil || syscall.Kill(pid, 0) != nil
+}
 
 // PID returns the ID of the server's present process.
 func (s *Server) PID() (int, error) { return s.Host.PID(daemon) }
