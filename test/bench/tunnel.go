@@ -204,7 +204,7 @@ func connect(ctx context.Context, socket, target string) (net.Conn, error) {
 func readConnectAnswer(conn net.Conn) error {
 	// The target never speaks first, so nothing follows the header. The body is
 	// the connection itself, and stays open.
-	answer, err := http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: http.MethodConnect}) //nolint:bodyclose
+	answer, err := http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: http.MethodConnect})
 	if err == nil && answer.StatusCode != http.StatusOK {
 		return fmt.Errorf("CONNECT: %s", answer.Status)
 	}

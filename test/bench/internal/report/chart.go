@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	panelWidth = 440
+	panelWidth = 490
 	labelWidth = 100
-	barWidth   = 270
+	barWidth   = 320
 	lineHeight = 22
 	columns    = 2
 )
