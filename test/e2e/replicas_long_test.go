@@ -118,20 +118,12 @@ func testFloatingAddress(t *testing.T) {
 		check(t, holder.IP(t.Context(), fmt.Sprintf("address add %s/32 dev eth0", floating)))
 		check(t, cluster.Router().IP(t.Context(), fmt.Sprintf("neighbour flush to %s", floating)))
 	}
-	oneLinkEach := func(host string) error {
-		for _, other := range hostsBut(host) {
-			if links := metric(t, server, other, "culvert_server_links"); links != 0 {
-				return fmt.Errorf("%s holds %v links", other, links)
-			}
-		}
-		return heldAt(host, linkedEdges...)
-	}
 	callers := hostCallers(t, replicaHosts...)
 	take(lab.Cloud2)
 	undo(t, release)
 	offerAt(t, floating)
 	renewAgents(t)
-	check(t, oneLinkEach(lab.Cloud2))
+	check(t, onlyHeldAt(lab.Cloud2))
 	check(t, askAll(callers))
 	echo := holdExec(t, lab.EdgeA)
 
@@ -142,11 +134,11 @@ func testFloatingAddress(t *testing.T) {
 	inTime(t, 15*time.Second, "every node answering after the move", requests.answeredSince(t, moved))
 	requests.finish()
 	echo(t, 1<<16)
-	check(t, oneLinkEach(lab.Cloud2)) // The sessions stay with their owner, through the address's new host.
+	check(t, onlyHeldAt(lab.Cloud2)) // The sessions stay with their owner, through the address's new host.
 
 	replacePod(t, server, lab.Cloud2)
 	awaitMesh(t)
-	check(t, oneLinkEach(thirdCloud))
+	check(t, onlyHeldAt(thirdCloud))
 	reach(t, lab.EdgeA)
 }
 

@@ -130,6 +130,18 @@ func heldAt(host string, nodes ...string) error {
 	return nil
 }
 
+// onlyHeldAt is heldAt for every node, if no other replica has a link either.
+func onlyHeldAt(host string) error {
+	for _, other := range hostsBut(host) {
+		if links, err := tryMetric(server, other, "culvert_server_links"); err != nil {
+			return err
+		} else if links != 0 {
+			return fmt.Errorf("%s holds %v links", other, links)
+		}
+	}
+	return heldAt(host, linkedEdges...)
+}
+
 // confine lets the nodes' agents reach the link port on one host only.
 func confine(t *testing.T, host string, nodes ...string) {
 	t.Helper()
@@ -154,9 +166,13 @@ func gatherAgents(t *testing.T, host string) {
 	if heldAt(host, linkedEdges...) == nil {
 		return
 	}
-	confine(t, host, linkedEdges...)
+	for _, node := range linkedEdges { // Unlike confine, this lets the old agents say goodbye.
+		filter(t, cluster.Site(node).Host,
+			fmt.Sprintf("ip daddr %s accept", cluster.Host(host).IPv4()),
+			fmt.Sprintf("tcp dport %d tcp flags syn reject with tcp reset", linkPort))
+	}
 	renewAgents(t)
-	eventually(t, "the agents to gather", func() error { return heldAt(host, linkedEdges...) })
+	eventually(t, "the agents to gather", func() error { return onlyHeldAt(host) })
 	for _, node := range linkedEdges {
 		check(t, cluster.Site(node).Heal(t.Context()))
 	}
