@@ -173,7 +173,7 @@ func TestOtherStringsRefuseHostileText(t *testing.T) {
 
 func TestValuesInTheDocsRender(t *testing.T) {
 	example := regexp.MustCompile("(?s)```yaml\n *# values.yaml\n(.*?) *```")
-	for _, page := range []string{"install.md", "modes.md", "scrapers.md", "egress.md", "migrating.md"} {
+	for _, page := range []string{"install.md", "modes.md", "scrapers.md", "egress.md", "migrating.md", "security.md"} {
 		text, err := os.ReadFile(root + "/docs/" + page)
 		if err != nil {
 			t.Fatal(err)
