@@ -103,7 +103,10 @@ func (s *server) drain(ctx context.Context) {
 
 	// With other replicas about, callers elsewhere keep coming here until their
 	// kube-proxy has heard, and streams of theirs may pass through.
-	stays := time.Now().Add(min(time.Duration(others), 1) * s.shutdownGrace / 2)
+	stays := time.Now()
+	if others > 0 {
+		stays = stays.Add(s.shutdownGrace / 2)
+	}
 	busy := func(node string) bool {
 		agent := s.agents.Get(node)
 		_, moved := s.mesh.Locate(node)

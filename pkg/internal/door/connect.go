@@ -44,7 +44,7 @@ func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
 			c.read = head.Behind
 			why = d.carry(ctx, c, c.request(target.Host, target.Port), c.confirmConnect)
 		} else {
-			d.reject(c, why)
+			why = d.reject(c, why)
 		}
 		if why != nil {
 			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)

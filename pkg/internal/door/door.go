@@ -135,7 +135,7 @@ func (d *Doors) identify(c *caller, read func() error) (why *refusal.Error, ok b
 	case errors.Is(err, inbound.ErrTooLarge) && c.door != ByName:
 		why = refusal.New(refusal.Limit, "", "the request's header is over %d bytes (--max-header-bytes)", d.maxHeaderBytes())
 	case handshakeFailed(c.conn, err):
-		d.reject(c, refusal.New(refusal.Forbidden, "", "the TLS handshake failed: %v", err))
+		_ = d.reject(c, refusal.New(refusal.Forbidden, "", "the TLS handshake failed: %v", err))
 		return nil, false // TLS has told the caller what it could.
 	case len(c.read) == 0:
 		return nil, false

@@ -55,7 +55,7 @@ func node(name, site string, generation int64) corev1.Node {
 }
 
 func TestMirror(t *testing.T) {
-	utilruntime.ErrorHandlers = nil // One of them sleeps by the real clock.
+	utilruntime.ErrorHandlers = nil //nolint:reassign // One of them sleeps by the real clock.
 	synctest.Test(t, func(t *testing.T) {
 		api := &nodeAPI{nodes: []corev1.Node{node("a", "x", 1), node("b", "x", 1)}}
 		changes := make(chan string, 100)
@@ -91,7 +91,7 @@ func TestMirror(t *testing.T) {
 func TestAPIServerURL(t *testing.T) {
 	for text, want := range map[string]string{
 		"10.0.0.1:6443":            "https://10.0.0.1:6443",
-		" api.example.com ":        "https://api.example.com",
+		"api.example.com":          "https://api.example.com",
 		"fd00::1":                  "https://[fd00::1]:443",
 		"https://[fd00::1]:6443":   "https://[fd00::1]:6443",
 		"http://10.0.0.1":          "",

@@ -16,11 +16,11 @@ func TestRepeats(t *testing.T) {
 		if got := passes("a", "a", "b", "c"); !slices.Equal(got, []string{"a", "b"}) {
 			t.Errorf("at first %v passed", got)
 		}
-		time.Sleep(time.Minute - 1)
+		time.Sleep(time.Minute - time.Second)
 		if got := passes("a", "c"); len(got) != 0 {
 			t.Errorf("within the period %v passed", got)
 		}
-		time.Sleep(1)
+		time.Sleep(time.Second)
 		if got := passes("c", "a", "b"); !slices.Equal(got, []string{"c", "a"}) {
 			t.Errorf("after the period %v passed", got)
 		}

@@ -41,7 +41,7 @@ func main() {
 
 func run(ctx context.Context, args []string) error {
 	if len(args) == 0 {
-		return errors.New("no command\n\n" + usage)
+		return fmt.Errorf("no command\n\n%s", usage)
 	}
 	switch command, rest := args[0], args[1:]; {
 	case command == "up" && len(rest) == 0:
