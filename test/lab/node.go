@@ -151,12 +151,8 @@ func (l *Lab) wireNode(ctx context.Context, spec NodeSpec) (n *Node, err error) 
 	if spec.IPv6Only {
 		endpoint = endpoint6
 	}
-	kubeletEndpoint := endpoint
-	if n.Name == Cloud1 { // see holdEndpoint
-		kubeletEndpoint = endpoint6
-	}
 	if err := errors.Join(
-		l.writeKubeconfig(n.Kubeconfig(), kubeletEndpoint, "system:node:"+n.Name, "system:nodes"),
+		l.writeKubeconfig(n.Kubeconfig(), endpoint, "system:node:"+n.Name, "system:nodes"),
 		l.writeKubeconfig(n.Path("kube-proxy.kubeconfig"), endpoint, "system:kube-proxy"),
 	); err != nil || spec.Edge {
 		return n, err
