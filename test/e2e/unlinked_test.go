@@ -26,19 +26,12 @@ func TestNodeWithoutAnAgent(t *testing.T) {
 		refusedAtOnce(t, lab.EdgeA, func() error { return tryExec(t, lab.EdgeA) })
 		refusedAtOnce(t, lab.EdgeA, func() error { return tryLogs(t, lab.EdgeA) })
 	}
+	reach(t, lab.EdgeA) // The apiserver keeps the connection that it made for logs.
 	// The firewall lets the open link be, and keeps any later agent from making one.
-	site := cluster.Site(lab.EdgeA)
-	filter(t, site.Host, fmt.Sprintf("tcp dport %d tcp flags syn reject", linkPort))
-
-	t.Run("after it was killed", func(t *testing.T) {
-		_, err := cluster.Node(lab.EdgeA).Signal("culvert-agent", syscall.SIGKILL)
-		check(t, err)
-		refused(t)
-		awaitEvent(t, lab.EdgeA, "NoAgent", "node edge-a has no agent")
-		awaitLog(t, server, lab.Cloud1, "node edge-a has no agent")
-	})
-
+	site, noNewLinks := cluster.Site(lab.EdgeA), fmt.Sprintf("tcp dport %d tcp flags syn reject", linkPort)
+	filter(t, site.Host, noNewLinks)
 	blocked := replacePod(t, agent, lab.EdgeA)
+
 	t.Run("both sides say what is wrong", func(t *testing.T) {
 		address := at(cluster.ControlPlane().IPv4(), linkPort)
 		awaitLog(t, agent, lab.EdgeA, address, "connection refused")
@@ -56,6 +49,8 @@ func TestNodeWithoutAnAgent(t *testing.T) {
 	})
 
 	t.Run("by address, verifying kubelets", refused)
+	awaitEvent(t, lab.EdgeA, "NoAgent", "node edge-a has no agent")
+	awaitLog(t, server, lab.Cloud1, "node edge-a has no agent")
 	useAPIServer(t, lab.APIServer{SkipKubeletVerification: true})
 	t.Run("by address, not verifying", func(t *testing.T) {
 		refused(t)
@@ -77,4 +72,16 @@ func TestNodeWithoutAnAgent(t *testing.T) {
 	check(t, site.Heal(t.Context()))
 	eventually(t, "the agent to link by itself", func() error { return tryLogs(t, lab.EdgeA) })
 	sameProcess(t, blocked)
+
+	// A killed agent looks like a cut link, so connections that are already open
+	// wait for it to resume. Only new ones are refused at once.
+	t.Run("after it was killed", func(t *testing.T) {
+		filter(t, site.Host, noNewLinks)
+		_, err := cluster.Node(lab.EdgeA).Signal("culvert-agent", syscall.SIGKILL)
+		check(t, err)
+		within(t, 2*time.Second, "the refusal", func() error {
+			err := askKubelet(t, cluster.ControlPlane(), cluster.Host(lab.EdgeA).IPv4(), "", lab.EdgeA)
+			return failsWith(err, "node edge-a has no agent")
+		})
+	})
 }
