@@ -24,7 +24,14 @@ var (
 // ServerTLS accepts agents and other servers. Peer tells which one called.
 func ServerTLS(credentials Credentials) *tls.Config {
 	config := baseTLS()
-	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(credentials) }
+	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+		// A restarted server has its certificate before the bundle. Failing later
+		// in the handshake would blame the caller's, and a fleet would renew.
+		if credentials.Trust() == nil {
+			return nil, ErrNoTrust
+		}
+		return current(credentials)
+	}
 	config.ClientAuth = tls.RequireAnyClientCert
 	config.VerifyConnection = func(state tls.ConnectionState) error {
 		peer, err := Peer(state)
