@@ -1,19 +1,24 @@
 VERSION ?= $(shell sed -n 's/^appVersion: *"\{0,1\}\([^"]*\).*/\1/p' charts/culvert/Chart.yaml)
 # RUN selects end-to-end tests, as go test's -run does.
 RUN ?=
+# How long "make soak" causes faults, and which.
+DURATION ?= 10m
+SEED ?= 1
 
 export PATH := $(shell hack/tools.sh path)
 IS_ROOT := $(filter 0,$(shell id -u))
-# Git refuses a clone that another user owns, and with it Go's stamping of the revision.
-GO_BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false
+# With the same settings, programs, tests and linters share one build of client-go. Git refuses
+# a clone that another user owns, and with it Go's stamping of the revision.
+export CGO_ENABLED := 0
+export GOFLAGS := $(sort $(shell go env GOFLAGS) -trimpath -buildvcs=false)
 # The race detector needs a C compiler, which only root can install.
-RACE = $(if $(IS_ROOT)$(filter 1,$(shell go env CGO_ENABLED)),-race)
+RACE = $(if $(IS_ROOT)$(shell command -v gcc),-race)
 LDFLAGS = -s -w -X culvert.dev/culvert/pkg/internal/version.release=$(VERSION)
 MODULES := . $(patsubst %/go.mod,%,$(wildcard test/*/go.mod))
 E2E := go test -count=1 -v
 
 .NOTPARALLEL:
-.PHONY: help demo test test-unit test-e2e test-long lint build images manifests bench \
+.PHONY: help demo test test-unit test-e2e test-long soak lint build images manifests bench \
 	lab-up lab-shell lab-down clean root lab-tools e2e-tools lab-command
 
 help: ## List the targets
@@ -34,14 +39,18 @@ test-unit: ## Run the unit tests with the race detector
 	@hack/tools.sh helm $(if $(IS_ROOT),test)
 	@echo "==> Running the unit tests (the first build with the race detector takes minutes)"
 	@test -n "$(RACE)" || { echo "==> SKIPPED, as it needs gcc: the race detector."; test -z "$$CULVERT_NO_SKIP"; }
-	go test $(RACE) -timeout 20m ./...
+	CGO_ENABLED=$(if $(RACE),1,0) go test $(RACE) -timeout 20m ./...
 	cd test/bench && go test ./...
 
 test-e2e: e2e-tools images ## Run the end-to-end tests; RUN=pattern selects some (root)
 	$(E2E) -tags e2e -timeout 45m -run '$(value RUN)' -p 1 ./test/e2e ./test/lab
 
 test-long: e2e-tools images ## Run the end-to-end scenarios that take minutes each (root)
-	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' -p 1 ./test/e2e ./pkg/internal/pki/authority
+	@hack/tools.sh callers
+	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' -p 1 ./test/e2e ./test/fleet
+
+soak: e2e-tools images ## Check streams through ten minutes of faults; DURATION= and SEED= vary them (root)
+	$(E2E) -tags e2e,long -timeout 0 -run '^TestSoak$$' ./test/e2e -soak.duration '$(DURATION)' -soak.seed '$(SEED)'
 
 lint: ## Run go vet and golangci-lint on every module
 	@hack/tools.sh lint
@@ -52,12 +61,12 @@ lint: ## Run go vet and golangci-lint on every module
 
 build: ## Build the programs into bin/
 	@echo "==> Building $(notdir $(wildcard cmd/*)) $(VERSION) (the first build takes minutes)"
-	@$(GO_BUILD) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+	@go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
 images: build ## Build the container images into dist/images/
 	@hack/tools.sh images
 	@echo "==> Building the images"
-	@CGO_ENABLED=0 go run -trimpath ./hack/images --version '$(VERSION)'
+	@go run ./hack/images --version '$(VERSION)'
 
 manifests: ## Regenerate config/ from the chart
 	@hack/tools.sh helm
@@ -90,4 +99,4 @@ e2e-tools: lab-tools
 	@hack/tools.sh e2e
 
 lab-command:
-	@$(GO_BUILD) -o bin/lab ./test/lab/cmd/lab
+	@go build -o bin/lab ./test/lab/cmd/lab

@@ -54,7 +54,7 @@ server:
   # One JSON line for each stream, on standard output.
   auditLog: false
   priorityClassName: system-cluster-critical
-  # The limit leaves room for 10,000 nodes. GOMEMLIMIT is three quarters of it.
+  # The requests suit 1,000 nodes and the limit 10,000 (docs/sizing.md). GOMEMLIMIT is three quarters of the limit.
   resources:
     requests:
       cpu: 100m
