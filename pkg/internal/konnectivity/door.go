@@ -32,6 +32,8 @@ const (
 	headStart = 200 * time.Millisecond
 	// window is the gRPC flow-control window, fixed since the socket is local.
 	window = 1 << 20
+	// socketBuffer is how much one system call moves.
+	socketBuffer = 128 << 10
 )
 
 // Door serves the egress selector's GRPC protocol.
@@ -50,7 +52,9 @@ func (d *Door) Serve(ctx context.Context, listener net.Listener) error {
 		grpc.ConnectionTimeout(d.HandshakeTimeout),
 		grpc.StaticStreamWindowSize(window),
 		grpc.StaticConnWindowSize(window),
-		grpc.WriteBufferSize(2*maxChunk),
+		grpc.ForceServerCodecV2(newCodec()),
+		grpc.ReadBufferSize(socketBuffer),
+		grpc.WriteBufferSize(socketBuffer),
 		grpc.SharedWriteBuffer(true),
 		grpc.WaitForHandlers(true),
 	)
@@ -143,12 +147,9 @@ func (d *Door) open(ctx context.Context, dial *wire.DialRequest) (door.Path, err
 func (c *call) receive(ctx context.Context) {
 	defer c.hangUp()
 	var target io.Writer
-	for {
-		packet, err := c.stream.Recv()
-		if err != nil {
-			return
-		}
-		switch packet.GetType() {
+	var in inbox
+	for c.stream.RecvMsg(&in) == nil {
+		switch packet := in.packet; packet.GetType() {
 		case wire.PacketType_DIAL_REQ:
 			select {
 			case c.dials <- packet.GetDialRequest():
@@ -177,8 +178,9 @@ func dialResponse(response *wire.DialResponse) *wire.Packet {
 	return &wire.Packet{Type: wire.PacketType_DIAL_RSP, Payload: &wire.Packet_DialResponse{DialResponse: response}}
 }
 
-// Chunks start small, since most connections idle, and grow with the traffic.
-const minChunk, maxChunk = 4 << 10, 64 << 10
+// Chunks start small, since most connections idle, and grow with the traffic. The
+// largest fits gRPC's 32 KiB buffers: above that, each side clears 1 MiB for a message.
+const minChunk, maxChunk = 4 << 10, 32<<10 - 32
 
 // sendData sends what it reads as DATA packets, until the end of file. It never
 // sends an empty one, which a client would take for that end.
@@ -188,8 +190,7 @@ func sendData(from io.Reader, id int64, send func(*wire.Packet) error) error {
 		n, err := from.Read(buffer)
 		if n > 0 {
 			// gRPC has copied the bytes by the time that Send returns.
-			data := &wire.Data{ConnectID: id, Data: buffer[:n]}
-			if err := send(&wire.Packet{Type: wire.PacketType_DATA, Payload: &wire.Packet_Data{Data: data}}); err != nil {
+			if err := send(dataPacket(id, buffer[:n])); err != nil {
 				return err
 			}
 		}
@@ -199,7 +200,7 @@ func sendData(from io.Reader, id int64, send func(*wire.Packet) error) error {
 		case err != nil:
 			return err
 		case n == len(buffer) && n < maxChunk:
-			buffer = make([]byte, 4*n)
+			buffer = make([]byte, min(4*n, maxChunk))
 		}
 	}
 }
