@@ -31,6 +31,25 @@ func TestAnAgentLeavesAStoppingRelayAndKeepsItsStreams(t *testing.T) {
 	}
 }
 
+func TestARelayEndsWithTheOwnersConnection(t *testing.T) {
+	r := newRig(t, "owner", "relay")
+	relay := r.replicas[1]
+	socket, err := net.Dial("tcp", relay.address.String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer socket.Close()
+	conn := tls.Client(socket, pki.ClientTLS(r.ca.Credentials(pki.Agent, "a", "uid-a"), "owner"))
+	if err := conn.HandshakeContext(t.Context()); err != nil || !relay.mesh.Relaying() {
+		t.Fatalf("the handshake was not relayed: %v", err)
+	}
+
+	// This is no hello, so the owner hangs up. The caller never does.
+	conn.Write([]byte{0x03, 0})
+	io.Copy(io.Discard, conn)
+	r.await("the relay to end", func() bool { return !relay.mesh.Relaying() })
+}
+
 func TestACrashedAgentsStreamsEndWhenItsSuccessorLinksElsewhere(t *testing.T) {
 	r := newRig(t, "first", "second")
 	first, second := r.replicas[0], r.replicas[1]

@@ -32,6 +32,8 @@ import (
 
 const (
 	relayDialTimeout = time.Second
+	// relayLinger is how long a relayed caller has to read the owner's last bytes.
+	relayLinger = time.Second
 	// patience is how long a silent endpoint can keep a new replica unready.
 	patience = 2 * time.Second
 )
@@ -200,7 +202,7 @@ func relay(near, far net.Conn, toOwner *link.Session) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		_, _, _ = link.Join(near, far)
+		_, _, _ = link.Join(relayed{near}, far)
 	}()
 	select {
 	case <-done:
@@ -209,4 +211,16 @@ func relay(near, far net.Conn, toOwner *link.Session) {
 		inbound.Reset(far)
 		<-done
 	}
+}
+
+// relayed is the caller's side of a relay.
+type relayed struct{ net.Conn }
+
+func (r relayed) NetConn() net.Conn { return r.Conn }
+
+// CloseWrite means that the owner has hung up. Nothing else limits a caller
+// that stays: it has left the gate, and the link port has no TCP keepalive.
+func (r relayed) CloseWrite() error {
+	_ = inbound.CloseWrite(r.Conn) // A WebSocket cannot, and ends at the deadline.
+	return r.SetReadDeadline(time.Now().Add(relayLinger))
 }
