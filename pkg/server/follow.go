@@ -96,13 +96,19 @@ func (s *server) greeting() tether.Greeting {
 		greeting.Info = info.Revision
 	}
 	if view := s.cluster.Views.Get(); view != nil {
-		share := view.EdgeNodes / (1 + len(s.mesh.Serving()))
-		greeting.Spread = (time.Duration(share) * spreadPerNode).Truncate(100 * time.Millisecond)
-	}
-	if greeting.Draining {
-		greeting.Spread = min(greeting.Spread, s.shutdownGrace/2)
+		greeting.Spread = s.spread(view.EdgeNodes, len(s.mesh.Serving()), greeting.Draining)
 	}
 	return greeting
+}
+
+// spread hurries agents only if they can move to another replica. Those that
+// must wait for a successor also pace their reads from the apiserver by it.
+func (o *options) spread(edgeNodes, otherReplicas int, draining bool) time.Duration {
+	spread := (time.Duration(edgeNodes/(1+otherReplicas)) * spreadPerNode).Truncate(100 * time.Millisecond)
+	if draining && otherReplicas > 0 {
+		return min(spread, o.shutdownGrace/2)
+	}
+	return spread
 }
 
 // recallRelayed has the agents that come here through a stopping replica find
