@@ -32,6 +32,7 @@ func (o *options) run(ctx context.Context) error {
 		return err
 	}
 	config.Wrap(newHangUp)
+	shareProxy(config)
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return fmt.Errorf("making the API client: %w", err)
