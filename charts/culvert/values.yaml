@@ -69,6 +69,9 @@ agent:
   apiServer: ""
   # Container environment, such as HTTPS_PROXY and NO_PROXY.
   extraEnv: []
+  # A ConfigMap of PEM files: private CAs of an ingress or a proxy that ends TLS.
+  # They have no say in the link's own mutual TLS.
+  caConfigMap: ""
   # A directory of the agent's own on each edge node, such as
   # /var/lib/culvert-agent, where its key and certificate outlive the pod.
   # Empty: each new pod asks for a new certificate.

@@ -81,6 +81,12 @@ func TestAgentStaysUnprivilegedWithStateOnTheHost(t *testing.T) {
 	want(t, "host paths", hostPaths(pod), []string{"/var/lib/culvert-agent"})
 }
 
+func TestAgentGetsPrivateCAsWhereGoLooksForRoots(t *testing.T) {
+	pod := render(t, "agent: {caConfigMap: site-ca}").pod(t, "culvert-agent")
+	want(t, "mounted", slices.Contains(pod.Containers[0].VolumeMounts, corev1.VolumeMount{Name: "roots", MountPath: "/etc/pki/tls/certs", ReadOnly: true}), true)
+	want(t, "volume", slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return v.Name == "roots" && v.ConfigMap.Name == "site-ca" }), true)
+}
+
 func TestPodsNeedNoClusterDNS(t *testing.T) {
 	for _, values := range []string{"", deployment} {
 		r := render(t, values)

@@ -162,7 +162,7 @@ agent:
 
 func TestOtherStringsRefuseHostileText(t *testing.T) {
 	for _, name := range strings.Fields(`edgeSelector image.registry image.tag image.pullSecrets
-		server.address server.priorityClassName agent.apiServer agent.stateHostPath agent.imageTag
+		server.address server.priorityClassName agent.apiServer agent.caConfigMap agent.stateHostPath agent.imageTag
 		agent.maxUnavailable agent.priorityClassName certificates.lifetime certificates.caSecret
 		certificates.revokedNodes dns.clusterIP dns.answer dns.upstream dns.clusterDomain ports.http
 		egress.tlsSecret egress.clients konnectivity.tlsSecret konnectivity.serviceAccount konnectivity.audience

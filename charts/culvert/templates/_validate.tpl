@@ -62,6 +62,7 @@
   {{- range $name, $ports := pick .ports "http" "https" "localhost" }}
     {{- include "culvert.checkEach" (list (print "ports." $name) $ports $port "a port from 1 to 65535") }}
   {{- end }}
+  {{- include "culvert.check" (list "agent.caConfigMap" .agent.caConfigMap $object "a ConfigMap's name") }}
   {{- include "culvert.check" (list "ports.existingConfigMap" .ports.existingConfigMap $object "a ConfigMap's name") }}
   {{- range $name, $sources := .allowedSources }}
     {{- include "culvert.checkEach" (list (print "allowedSources." $name) $sources (printf `%s|%s` $cidr $ip) "a CIDR, such as 10.0.0.0/8, or an address") }}

@@ -120,7 +120,18 @@ spec:
             - name: ports
               mountPath: /etc/culvert/ports
               readOnly: true
+            {{- if $agent.caConfigMap }}
+            # Go adds the files of this directory to the image's public roots.
+            - name: roots
+              mountPath: /etc/pki/tls/certs
+              readOnly: true
+            {{- end }}
       volumes:
+        {{- with $agent.caConfigMap }}
+        - name: roots
+          configMap:
+            name: {{ quote . }}
+        {{- end }}
         - name: state
           {{- with $agent.stateHostPath }}
           hostPath:

@@ -100,7 +100,7 @@ func (d *Dialer) secure(ctx context.Context, conn net.Conn, host string) (net.Co
 		NextProtos: []string{"http/1.1"},
 	})
 	if err := secured.HandshakeContext(ctx); err != nil {
-		return nil, fmt.Errorf("TLS with %s (for a private CA, set SSL_CERT_FILE): %w", host, err)
+		return nil, fmt.Errorf("TLS with %s (for a private CA, set the chart's agent.caConfigMap, or SSL_CERT_FILE): %w", host, err)
 	}
 	return secured, nil
 }
