@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"net"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"culvert.dev/culvert/pkg/internal/pki"
@@ -42,11 +43,19 @@ func TestACADroppedDuringAHandshakeLeavesNoLink(t *testing.T) {
 	}
 }
 
-// verifyingOnce changes its trust after the first use.
+// verifyingOnce changes its trust after one verification.
 type verifyingOnce struct {
 	pki.Credentials
-	used chan struct{}
-	then *pki.Trust
+	// presented is set once the server has shown its certificate. Until then it
+	// only checks that it has a bundle.
+	presented atomic.Bool
+	used      chan struct{}
+	then      *pki.Trust
+}
+
+func (v *verifyingOnce) Current() *tls.Certificate {
+	v.presented.Store(true)
+	return v.Credentials.Current()
 }
 
 func (v *verifyingOnce) Trust() *pki.Trust {
@@ -54,7 +63,9 @@ func (v *verifyingOnce) Trust() *pki.Trust {
 	case <-v.used:
 		return v.then
 	default:
-		close(v.used)
+		if v.presented.Load() {
+			close(v.used)
+		}
 		return v.Credentials.Trust()
 	}
 }
