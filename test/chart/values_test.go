@@ -125,6 +125,13 @@ func TestServerAddressTakesOneOrMany(t *testing.T) {
 	}
 }
 
+func TestUntidyListsEqualCleanOnes(t *testing.T) {
+	r := render(t, `{ports: {http: "9100 9200,\r\n9300\n9100,\n"}, certificates: {revokedNodes: "edge-1\r\nedge-2\n"}}`)
+	want(t, "ports", get[*corev1.ConfigMap](t, r, "culvert-ports").Data["http-proxy-ports"], "9100,9200,9300")
+	want(t, "revoked nodes", flags(r.container(t, "culvert-server").Args)["revoked-nodes"], "edge-1,edge-2")
+	wantRefused(t, setting("certificates.revokedNodes", `"edge 1"`), "certificates.revokedNodes", "not a Node's name")
+}
+
 const hostile = "x\"'\n---\nkind: Secret\n  privileged: true # {{ fail \"evaluated\" }} \\ <&>\n"
 
 func quoted(t *testing.T, text string) string {

@@ -18,15 +18,20 @@ labels:
   {{- include "culvert.labels" (last .) | nindent 2 }}
 {{- end }}
 
-{{/* Turns a list, one item or a comma-separated string into "a,b,c". */}}
+{{/* Turns a list, one item, or a string with commas or line breaks into "a,b,c". */}}
 {{- define "culvert.csv" -}}
 {{- $items := list }}
 {{- range kindIs "slice" . | ternary . (list .) }}
-  {{- range toString . | splitList "," }}
+  {{- range regexSplit `[,\r\n]` (toString .) -1 }}
     {{- $items = append $items (trim .) }}
   {{- end }}
 {{- end }}
 {{- $items | compact | uniq | join "," }}
+{{- end }}
+
+{{/* The same for ports, which spaces separate too. A name with a space in it is more likely a slip. */}}
+{{- define "culvert.portList" -}}
+{{- include "culvert.csv" (regexSplit `\s` (include "culvert.csv" .) -1) }}
 {{- end }}
 
 {{/*

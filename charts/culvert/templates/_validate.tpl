@@ -60,7 +60,7 @@
   {{- include "culvert.check" (list "konnectivity.serviceAccount" .konnectivity.serviceAccount (printf `%[1]s/%[1]s` $object) "NAMESPACE/NAME") }}
   {{- include "culvert.check" (list "konnectivity.audience" .konnectivity.audience `[-\w.:/]+` "a token's audience") }}
   {{- range $name, $ports := pick .ports "http" "https" "localhost" }}
-    {{- include "culvert.checkEach" (list (print "ports." $name) $ports $port "a port from 1 to 65535") }}
+    {{- include "culvert.checkEach" (list (print "ports." $name) (include "culvert.portList" $ports) $port "a port from 1 to 65535") }}
   {{- end }}
   {{- include "culvert.check" (list "agent.caConfigMap" .agent.caConfigMap $object "a ConfigMap's name") }}
   {{- include "culvert.check" (list "ports.existingConfigMap" .ports.existingConfigMap $object "a ConfigMap's name") }}

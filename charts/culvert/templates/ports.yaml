@@ -5,7 +5,7 @@ kind: ConfigMap
 metadata:
   {{- include "culvert.metadata" (list . "culvert-ports" "config") | nindent 2 }}
 data:
-  http-proxy-ports: {{ include "culvert.csv" .Values.ports.http | quote }}
-  https-proxy-ports: {{ include "culvert.csv" .Values.ports.https | quote }}
-  localhost-proxy-ports: {{ include "culvert.csv" .Values.ports.localhost | quote }}
+  http-proxy-ports: {{ include "culvert.portList" .Values.ports.http | quote }}
+  https-proxy-ports: {{ include "culvert.portList" .Values.ports.https | quote }}
+  localhost-proxy-ports: {{ include "culvert.portList" .Values.ports.localhost | quote }}
 {{- end }}
