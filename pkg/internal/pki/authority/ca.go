@@ -1,6 +1,7 @@
 package authority
 
 import (
+	"bytes"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -64,9 +65,12 @@ func newCA(now time.Time, lifetime time.Duration) (*ca, error) {
 }
 
 func parseCA(chainPEM, keyPEM []byte) (*ca, error) {
+	// Windows editors add a byte-order mark, which hides the first PEM block.
+	mark := []byte("\uFEFF")
+	chainPEM, keyPEM = bytes.ReplaceAll(chainPEM, mark, nil), bytes.ReplaceAll(keyPEM, mark, nil)
 	pair, err := tls.X509KeyPair(chainPEM, keyPEM)
 	if err != nil {
-		return nil, err
+		return nil, explainPair(chainPEM, keyPEM, err)
 	}
 	chain, err := cert.ParseCertsPEM(chainPEM)
 	if err != nil {
@@ -80,6 +84,20 @@ func parseCA(chainPEM, keyPEM []byte) (*ca, error) {
 		return nil, err
 	}
 	return &ca{Certificate: chain[0], key: key, chain: chain, chainPEM: chainPEM, keyPEM: keyPEM}, nil
+}
+
+// explainPair names the two slips for which crypto/tls blames a sound key.
+func explainPair(chainPEM, keyPEM []byte, err error) error {
+	if bytes.Contains(keyPEM, []byte("ENCRYPTED PRIVATE KEY")) || bytes.Contains(keyPEM, []byte("4,ENCRYPTED")) {
+		return errors.New("the key has a passphrase; store it without one, as \"openssl pkey\" writes it")
+	}
+	chain, _ := cert.ParseCertsPEM(chainPEM)
+	for i, link := range chain {
+		if _, mismatch := tls.X509KeyPair(pki.EncodePEM(link), keyPEM); i > 0 && mismatch == nil {
+			return fmt.Errorf("the key belongs to certificate %d, %.100q; put that one first, and its parents after it", i+1, link.Subject.CommonName)
+		}
+	}
+	return err
 }
 
 func (c *ca) madeByCulvert() bool {

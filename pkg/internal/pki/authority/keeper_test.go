@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/pem"
 	"maps"
 	"strings"
 	"testing"
@@ -97,14 +98,20 @@ func TestDamagedSecretIsReportedAndLeftAlone(t *testing.T) {
 		"PEM data in certificate": func(s *corev1.Secret) { s.Data = nil },
 		"PEM data in key":         func(s *corev1.Secret) { s.Data["tls.key"] = s.Data["tls.key"][:80] },
 		"does not match":          func(s *corev1.Secret) { s.Data["tls.key"] = usersCA(t, nil, nil).keyPEM },
-		"next.crt":                func(s *corev1.Secret) { s.Data["next.crt"] = s.Data["tls.crt"] },
-		"previous.crt":            func(s *corev1.Secret) { s.Data["previous.crt"] = []byte("junk") },
-		`format "2"`:              func(s *corev1.Secret) { s.Annotations[formatAnnotation] = "2" },
-		"CA:TRUE":                 own(func(c *x509.Certificate) { c.IsCA = false }),
-		"expired at":              own(func(c *x509.Certificate) { c.NotAfter = c.NotBefore }),
-		"not valid until":         own(func(c *x509.Certificate) { c.NotBefore = c.NotBefore.Add(time.Hour) }),
-		"cannot issue agent":      own(func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} }),
-		"cannot issue server":     own(func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.com"} }),
+		"put that one first": func(s *corev1.Secret) {
+			s.Data["tls.crt"] = append(usersCA(t, nil, nil).chainPEM, s.Data["tls.crt"]...)
+		},
+		"has a passphrase": func(s *corev1.Secret) {
+			s.Data["tls.key"] = pem.EncodeToMemory(&pem.Block{Type: "ENCRYPTED PRIVATE KEY", Bytes: []byte("sealed")})
+		},
+		"next.crt":            func(s *corev1.Secret) { s.Data["next.crt"] = s.Data["tls.crt"] },
+		"previous.crt":        func(s *corev1.Secret) { s.Data["previous.crt"] = []byte("junk") },
+		`format "2"`:          func(s *corev1.Secret) { s.Annotations[formatAnnotation] = "2" },
+		"CA:TRUE":             own(func(c *x509.Certificate) { c.IsCA = false }),
+		"expired at":          own(func(c *x509.Certificate) { c.NotAfter = c.NotBefore }),
+		"not valid until":     own(func(c *x509.Certificate) { c.NotBefore = c.NotBefore.Add(time.Hour) }),
+		"cannot issue agent":  own(func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} }),
+		"cannot issue server": own(func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"example.com"} }),
 	} {
 		t.Run(cause, func(t *testing.T) {
 			withCluster(t, func(t *testing.T, c *cluster) {
@@ -160,6 +167,16 @@ func TestOwnCAIsAwaitedAndOnlyItIsTrusted(t *testing.T) {
 		must(t, err)
 		wantError(t, c.trust().Verify([]*x509.Certificate{leaf, sibling.Certificate, middle.Certificate}, pki.Server), "unknown authority")
 	})
+}
+
+func TestACASavedOnWindowsIsRead(t *testing.T) {
+	saved := func(text []byte) []byte { return []byte("\uFEFF" + strings.ReplaceAll(string(text), "\n", "\r\n")) }
+	own := usersCA(t, usersCA(t, nil, nil), nil)
+	read, err := parseCA(saved(own.chainPEM), saved(own.keyPEM))
+	must(t, err)
+	if !read.Equal(own.Certificate) || len(read.chain) != 2 {
+		t.Errorf("read %s, in a chain of %d", read.Subject, len(read.chain))
+	}
 }
 
 func TestOwnCAChangesWithNoBrokenHandshake(t *testing.T) {
