@@ -69,6 +69,9 @@ func (f stockFleet) Admit(ctx context.Context, conn net.Conn, node konnectivity.
 	// With no certificate to expire, the agent shows its token again after as long.
 	identity := pki.Identity{Role: pki.Agent, Name: node.Name, NodeUID: node.UID, Expires: time.Now().Add(f.lifetime)}
 	_, err := f.agents.Accept(ctx, conn, identity, nil, f.greeting())
+	if err != nil {
+		f.reporter.Link("refused", node.Name, err)
+	}
 	return err
 }
 

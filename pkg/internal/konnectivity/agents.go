@@ -4,9 +4,11 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
@@ -28,6 +30,8 @@ const (
 	serverID = "culvert"
 	// standbyPeriod is how often an agent in reserve sees whether it is needed.
 	standbyPeriod = 500 * time.Millisecond
+	// maxCallsPerNode leaves room for duplicates, and for dead connections not yet noticed.
+	maxCallsPerNode = 8
 )
 
 // Fleet is where stock agents join Culvert's own.
@@ -54,6 +58,9 @@ type Agents struct {
 	HandshakeTimeout time.Duration
 	// TurnedAway hears of each refusal.
 	TurnedAway func(source netip.Addr, cause error)
+
+	mu    sync.Mutex
+	calls map[string]int // by node
 }
 
 // Serve takes agents until ctx ends, and then drops them.
@@ -80,12 +87,20 @@ func (a *Agents) Connect(stream agent.AgentService_ConnectServer) error {
 	if !ok {
 		return status.Error(codes.Internal, "culvert: the connection did not pass the gate")
 	}
-	node, err := a.identify(stream.Context())
-	if err != nil {
+	refuse := func(code codes.Code, err error) error {
 		a.TurnedAway(source.ip, err)
 		source.hangUp()
-		return status.Error(codes.Unauthenticated, "culvert: "+err.Error())
+		return status.Error(code, "culvert: "+err.Error())
 	}
+	node, err := a.identify(stream.Context())
+	if err != nil {
+		return refuse(codes.Unauthenticated, err)
+	}
+	leave, err := a.enter(node.Name)
+	if err != nil {
+		return refuse(codes.ResourceExhausted, err)
+	}
+	defer leave()
 	source.identified()
 	if err := stream.SendHeader(metadata.Pairs(header.ServerID, serverID, header.ServerCount, "1")); err != nil {
 		return err
@@ -116,6 +131,27 @@ func (a *Agents) Connect(stream agent.AgentService_ConnectServer) error {
 			return status.Error(codes.Unavailable, "culvert: "+err.Error())
 		}
 	}
+}
+
+// enter counts a call against its node. Calls in reserve wait for ever, so one
+// node's token could otherwise fill the server's memory.
+func (a *Agents) enter(node string) (leave func(), err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.calls[node] >= maxCallsPerNode {
+		return nil, fmt.Errorf("node %s already has %d konnectivity agents connected; run one on each node", node, maxCallsPerNode)
+	}
+	if a.calls == nil {
+		a.calls = map[string]int{}
+	}
+	a.calls[node]++
+	return func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		if a.calls[node]--; a.calls[node] == 0 {
+			delete(a.calls, node)
+		}
+	}, nil
 }
 
 func (a *Agents) identify(ctx context.Context) (Node, error) {

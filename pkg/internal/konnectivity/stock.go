@@ -30,7 +30,7 @@ type stockAgent struct {
 	node    string
 	address func(node string, port uint16) (netip.AddrPort, bool)
 
-	sending sync.Mutex
+	sending chan struct{} // holds a value while a packet is being sent
 
 	mu       sync.Mutex
 	lastDial int64
@@ -44,13 +44,23 @@ type stockDial struct {
 }
 
 func newStockAgent(rpc agent.AgentService_ConnectServer, node string, address func(string, uint16) (netip.AddrPort, bool)) *stockAgent {
-	return &stockAgent{rpc: rpc, node: node, address: address, dialing: map[int64]*stockDial{}, open: map[int64]*link.Stream{}}
+	return &stockAgent{
+		rpc: rpc, node: node, address: address, sending: make(chan struct{}, 1),
+		dialing: map[int64]*stockDial{}, open: map[int64]*link.Stream{},
+	}
 }
 
-func (s *stockAgent) send(packet *wire.Packet) error {
-	s.sending.Lock()
-	defer s.sending.Unlock()
-	return s.rpc.Send(packet)
+func (s *stockAgent) send(packet *wire.Packet) error { return s.sendBefore(nil, packet) }
+
+// sendBefore gives up if the packet's turn has not come by the deadline.
+func (s *stockAgent) sendBefore(deadline <-chan time.Time, packet *wire.Packet) error {
+	select {
+	case s.sending <- struct{}{}:
+		defer func() { <-s.sending }()
+		return s.rpc.Send(packet)
+	case <-deadline:
+		return errors.New("it has stopped reading")
+	}
 }
 
 // carry serves one stream.
@@ -89,14 +99,15 @@ func (s *stockAgent) dial(stream *link.Stream, address netip.AddrPort) (int64, e
 		s.mu.Unlock()
 	}()
 
-	request := &wire.DialRequest{Protocol: "tcp", Address: address.String(), Random: number}
-	if err := s.send(&wire.Packet{Type: wire.PacketType_DIAL_REQ, Payload: &wire.Packet_DialRequest{DialRequest: request}}); err != nil {
-		return 0, err
-	}
 	late := time.AfterFunc(dialTimeout, func() {
 		stream.Reset(&link.Error{Code: tether.CodeDialTimeout, Message: fmt.Sprintf("the konnectivity agent on node %s did not answer in %s", s.node, dialTimeout)})
 	})
 	defer late.Stop()
+	// Without a deadline, each caller of an agent that reads nothing would leave a goroutine here.
+	request := &wire.Packet_DialRequest{DialRequest: &wire.DialRequest{Protocol: "tcp", Address: address.String(), Random: number}}
+	if err := s.sendBefore(time.After(dialTimeout), &wire.Packet{Type: wire.PacketType_DIAL_REQ, Payload: request}); err != nil {
+		return 0, err
+	}
 	// Agents ignore a cancelled dial, so wait on for the answer, in order to close what it opened.
 	select {
 	case answer := <-pending.answer:

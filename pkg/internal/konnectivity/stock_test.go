@@ -159,6 +159,32 @@ func TestAStalledCallerIsCutAndTheOthersGoOn(t *testing.T) {
 	})
 }
 
+func TestDialsDoNotPileUpBehindAnAgentThatReadsNothing(t *testing.T) {
+	play(t, func(t *testing.T, s *script) {
+		for range cap(s.toAgent) {
+			s.toAgent <- nil
+		}
+		for range 5 {
+			stream, err := s.session.Open(link.Target{Node: "edge", Port: 10250})
+			if err != nil {
+				t.Fatal(err)
+			}
+			patience, cancel := context.WithTimeout(t.Context(), 2*dialTimeout)
+			if err := stream.Confirmed(patience); code(err) == "" {
+				t.Errorf("the caller got %v", err)
+			}
+			cancel()
+		}
+		synctest.Wait()
+		for range cap(s.toAgent) {
+			<-s.toAgent
+		}
+		if synctest.Wait(); len(s.toAgent) != 1 {
+			t.Errorf("%d dials were waiting, want only the one being sent", len(s.toAgent))
+		}
+	})
+}
+
 func TestTokens(t *testing.T) {
 	type status = authenticationv1.TokenReviewStatus
 	for want, change := range map[string]func(*status){
