@@ -39,7 +39,7 @@ type path struct {
 
 	toNode, fromNode atomic.Int64
 	ready, aborted   atomic.Bool
-	joining          atomic.Bool
+	joining, closed  atomic.Bool
 	// calls holds the report back until Ready and Join have said how they went.
 	calls sync.RWMutex
 
@@ -50,6 +50,10 @@ type path struct {
 func (p *path) Read(b []byte) (int, error) {
 	n, err := p.leg.Read(b)
 	p.fromNode.Add(int64(n))
+	// The HTTP and gRPC doors never call Join, so a reset shows only here.
+	if err != nil && !errors.Is(err, io.EOF) && p.ready.Load() && !p.closed.Load() {
+		p.aborted.Store(true)
+	}
 	return n, err
 }
 
@@ -95,6 +99,7 @@ func (p *path) Join(caller net.Conn) error {
 }
 
 func (p *path) Close() error {
+	p.closed.Store(true)
 	// Cutting a copy short must not look to the target like the end of the data.
 	if !p.ready.Load() || p.joining.Load() {
 		p.leg.abort("the caller left")

@@ -1,6 +1,9 @@
 package router
 
 import (
+	"bytes"
+	"context"
+	"encoding/json"
 	"errors"
 	"io"
 	"net"
@@ -12,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/record"
 
 	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/report"
@@ -55,5 +59,59 @@ func TestClosingAPathInMidCopyResetsTheTarget(t *testing.T) {
 	}
 	if <-joined == nil {
 		t.Error("Join reported a clean end")
+	}
+}
+
+// audited returns the audit log's one line about what use does with a router.
+func audited(t *testing.T, use func(*Router)) (line report.Record) {
+	t.Helper()
+	var out bytes.Buffer
+	registry := prometheus.NewRegistry()
+	audit := report.NewAudit(&out, registry)
+	view := &cluster.View{Table: route.NewTable([]route.Node{{Name: "edge", Edge: true}}, nil)}
+	use(New(Options{
+		View:     func() *cluster.View { return view },
+		Reporter: report.New(t.Context(), registry, &record.FakeRecorder{}, audit),
+	}))
+	ended, end := context.WithCancel(t.Context())
+	end()
+	audit.Run(ended)
+	if err := json.Unmarshal(out.Bytes(), &line); err != nil {
+		t.Fatal(err)
+	}
+	return line
+}
+
+func TestTheAuditLogNamesTheNodeOfAnUnlistedPort(t *testing.T) {
+	line := audited(t, func(r *Router) { r.Open(t.Context(), door.Request{Door: door.PlainHTTP, Host: "EDGE", Port: 22}) })
+	if line.Node != "edge" || line.Outcome != "PortNotListed" {
+		t.Errorf("got %+v", line)
+	}
+}
+
+func TestTheAuditLogShowsAResetAtADoorThatDoesNotJoin(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	for aborted, end := range map[bool]func(net.Conn){true: inbound.Reset, false: func(conn net.Conn) { conn.Close() }} {
+		line := audited(t, func(r *Router) {
+			request, _ := door.ParseRequest(door.GRPC, listener.Addr().String())
+			path, err := r.Open(t.Context(), request)
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer path.Close()
+			target, err := listener.Accept()
+			if err := errors.Join(err, path.Ready(t.Context())); err != nil {
+				t.Fatal(err)
+			}
+			end(target)
+			io.ReadAll(path)
+		})
+		if line.Aborted != aborted {
+			t.Errorf("got %+v, want aborted to be %t", line, aborted)
+		}
 	}
 }

@@ -54,8 +54,8 @@ func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, err
 	p := &path{router: r, request: request, began: time.Now()}
 	view := r.options.View()
 	decision, err := decide(view, request)
+	p.node = decision.Node
 	if err == nil {
-		p.node = decision.Node
 		p.leg, p.outcome, err = r.start(ctx, decision, request)
 	}
 	if err != nil {
