@@ -60,8 +60,12 @@ func Accept(ctx context.Context, conn net.Conn, previous *Session, meta Meta, cf
 		mine.session, mine.received = previous.resumePoint(false)
 		if mine.session == "" || mine.session != theirs.session {
 			mine.session, mine.received, theirs.received = rand.Text(), 0, 0
+			return c.writeHello(mine)
 		}
-		return c.writeHello(mine)
+		// The dialer closes its old connection on reading this hello. Unless the
+		// session has moved by then, it takes that for an outage.
+		c.outbox, err = helloFrame(mine)
+		return err
 	})
 	if err != nil {
 		return nil, err
@@ -113,12 +117,19 @@ func (c *connection) during(ctx context.Context, handshake func() error) error {
 	return fmt.Errorf("link handshake: %w", err)
 }
 
-func (c *connection) writeHello(h hello) error {
+func helloFrame(h hello) ([]byte, error) {
 	payload := appendHello(nil, h)
 	if len(payload) > maxMetaPayload || len(h.meta) > maxMetaPairs {
-		return &Error{CodeLimit, fmt.Sprintf("a hello may hold %d bytes and %d keys", maxMetaPayload, maxMetaPairs)}
+		return nil, &Error{CodeLimit, fmt.Sprintf("a hello may hold %d bytes and %d keys", maxMetaPayload, maxMetaPairs)}
 	}
-	_, err := c.conn.Write(appendFrame(nil, kindHello, payload))
+	return appendFrame(nil, kindHello, payload), nil
+}
+
+func (c *connection) writeHello(h hello) error {
+	frame, err := helloFrame(h)
+	if err == nil {
+		_, err = c.conn.Write(frame)
+	}
 	return err
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -161,6 +162,31 @@ func TestRenewalDisturbsNothing(t *testing.T) {
 		time.Sleep(time.Minute)
 		agentStates.want(t, Connected)
 		serverStates.want(t, Connected)
+	})
+}
+
+// lateWriter returns from each write a while after its bytes have left, as a busy process does.
+type lateWriter struct{ net.Conn }
+
+func (w lateWriter) Write(p []byte) (int, error) {
+	defer time.Sleep(100 * time.Millisecond)
+	return w.Conn.Write(p)
+}
+
+func TestMoveIsNoOutageAtABusyAcceptor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t)
+		states := watch(&p.serverConfig)
+		p.over(t, &path{})
+		unconfirmed := must(p.server.Open(Target{}))
+		far := <-p.accepted
+		dialed, accepted := (&path{}).ends()
+		p.connect(t, dialed, lateWriter{accepted})
+		far.Confirm()
+		if err := unconfirmed.Confirmed(t.Context()); err != nil {
+			t.Error(err)
+		}
+		states.want(t, Connected)
 	})
 }
 
