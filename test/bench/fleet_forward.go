@@ -80,7 +80,7 @@ func (f *fleetRun) addRealAgent(ctx context.Context) (*tunnel, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &tunnel{Site: &testbed.Site{EdgeIP: host.IPv4()}, name: report.Subject, arrivals: map[uint64]chan<- net.Conn{}}
+	t := &tunnel{Site: &testbed.Site{EdgeIP: host.IPv4()}, name: report.Subject, dial: connect, arrivals: map[uint64]chan<- net.Conn{}}
 	t.Serve(target, t.receive)
 	return t, nil
 }
