@@ -37,6 +37,7 @@ metadata:
 data:
   http-proxy-ports: ""
   https-proxy-ports: ""
+  connect-ports: ""
   localhost-proxy-ports: ""
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -64,6 +65,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, services]
     verbs: [list, watch]
+  # The condition CulvertConnected. An admission policy holds it to that.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
   # Its own requests, and those that it approves and signs.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
@@ -122,6 +127,20 @@ rules:
     resources: [configmaps]
     resourceNames: [culvert-info]
     verbs: [get]
+---
+# Says why it has no link, in one Event on its Node. An admission policy holds it to that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: culvert-agent-events
+  namespace: default
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: agent
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, update]
 ---
 # The server creates objects by server-side apply, so "create" can be held to their names.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -194,6 +213,23 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: culvert-agent
+subjects:
+  - kind: ServiceAccount
+    name: culvert-agent
+    namespace: "culvert-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: culvert-agent-events
+  namespace: default
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: agent
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: culvert-agent-events
 subjects:
   - kind: ServiceAccount
     name: culvert-agent
@@ -482,6 +518,7 @@ spec:
             - "--iptables-backend=auto"
             - "--kubelet-port=10250"
             - "--link-port=10262"
+            - "--loopback-port=10291"
             - "--max-csrs-per-node=10"
             - "--max-handshake-rate=500"
             - "--max-header-bytes=65536"
@@ -491,6 +528,7 @@ spec:
             - "--metrics-port=10265"
             - "--name-port=10263"
             - "--namespace=culvert-system"
+            - "--node-condition=true"
             - "--own-ca=false"
             - "--ports-dir=/etc/culvert/ports"
             - "--tls-ports-from=10300"
@@ -596,6 +634,96 @@ spec:
       message: a mirror pod may not carry the labels of Culvert's server, since it would receive the traffic of Culvert's Services
       reason: Forbidden
 ---
+# RBAC cannot hold an agent to one Event, and every kubelet may write any Event.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: culvert-agent-reports
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: agent
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: default
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [events]
+        operations: [CREATE, UPDATE]
+        scope: Namespaced
+  matchConditions:
+    - name: by-or-like-an-agent
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:culvert-system:culvert-agent' ||
+        object.metadata.name.endsWith('.culvert-agent') ||
+        object.?reason.orValue('').startsWith('CulvertAgent')
+  variables:
+    - name: node
+      expression: object.involvedObject.?name.orValue('')
+  validations:
+    - expression: >-
+        object.?reason.orValue('').startsWith('CulvertAgent') &&
+        object.involvedObject.?kind.orValue('') == 'Node' &&
+        object.metadata.name == variables.node + '.culvert-agent' &&
+        size(object.?message.orValue('')) <= 1024 &&
+        (request.userInfo.username == 'system:node:' + variables.node ||
+         request.userInfo.username == 'system:serviceaccount:culvert-system:culvert-agent' &&
+         request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [variables.node])
+      message: only a node's own agent may report why it has no Culvert link, in Event NODE.culvert-agent, and an agent may write no other Event
+      reason: Forbidden
+---
+# RBAC cannot hold a patch of a Node's status to one condition, and that patch can change even labels.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: culvert-node-condition
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: server
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [nodes/status]
+        operations: [UPDATE]
+        scope: Cluster
+  matchConditions:
+    - name: by-the-server
+      expression: request.userInfo.username == 'system:serviceaccount:culvert-system:culvert-server'
+  validations:
+    - expression: >-
+        dyn(object.metadata).?labels == dyn(oldObject.metadata).?labels &&
+        dyn(object.metadata).?annotations == dyn(oldObject.metadata).?annotations &&
+        dyn(object.metadata).?finalizers == dyn(oldObject.metadata).?finalizers &&
+        dyn(object.metadata).?ownerReferences == dyn(oldObject.metadata).?ownerReferences &&
+        dyn(object.status).?addresses == dyn(oldObject.status).?addresses &&
+        dyn(object.status).?daemonEndpoints == dyn(oldObject.status).?daemonEndpoints &&
+        dyn(object.status).?capacity == dyn(oldObject.status).?capacity &&
+        dyn(object.status).?allocatable == dyn(oldObject.status).?allocatable &&
+        dyn(object.status).?phase == dyn(oldObject.status).?phase &&
+        dyn(object.status).?nodeInfo == dyn(oldObject.status).?nodeInfo &&
+        dyn(object.status).?images == dyn(oldObject.status).?images &&
+        dyn(object.status).?volumesInUse == dyn(oldObject.status).?volumesInUse &&
+        dyn(object.status).?volumesAttached == dyn(oldObject.status).?volumesAttached &&
+        dyn(object.status).?config == dyn(oldObject.status).?config &&
+        dyn(object.status).?runtimeHandlers == dyn(oldObject.status).?runtimeHandlers &&
+        dyn(object.status).?features == dyn(oldObject.status).?features &&
+        dyn(object.status).?declaredFeatures == dyn(oldObject.status).?declaredFeatures &&
+        object.status.?conditions.orValue([]).filter(c, c.type != 'CulvertConnected') ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != 'CulvertConnected')
+      message: Culvert's server may change nothing of a Node but its condition CulvertConnected
+      reason: Forbidden
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -605,4 +733,26 @@ metadata:
     app.kubernetes.io/component: server
 spec:
   policyName: culvert-no-mirror-pods
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: culvert-agent-reports
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: agent
+spec:
+  policyName: culvert-agent-reports
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: culvert-node-condition
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: server
+spec:
+  policyName: culvert-node-condition
   validationActions: [Deny]

@@ -45,7 +45,8 @@ server:
     link: 10262 # agents and other replicas
     name: 10263 # the kubelet, by name
     http: 10264 # plain HTTP, by name
-    metrics: 10265 # /metrics, /healthz, /readyz, /links
+    metrics: 10265 # /metrics, /healthz, /readyz, /links, /replica
+    loopback: 10291 # kubectl culvert connect, on 127.0.0.1 only
     dns: 10253
     address: 10290 # intercepted connections
     tlsFrom: 10300 # the first of 100, for ports.https by name
@@ -159,9 +160,11 @@ ports:
   kubeletReadOnly: 0
   http: []
   https: []
+  # For `kubectl culvert connect` alone, such as 22. No other caller reaches these.
+  connect: []
   # Those of the above that the agent dials on its node's loopback.
   localhost: []
-  # Reads the three lists from a ConfigMap of yours in the release's namespace
+  # Reads the four lists from a ConfigMap of yours in the release's namespace
   # instead, such as yurt-tunnel-server-cfg.
   existingConfigMap: ""
 
@@ -189,6 +192,11 @@ limits:
   headerBytes: 65536
   csrsPerNodePerMinute: 10
 
-# On Kubernetes 1.30 and later, refuses mirror pods that would join Culvert's Services.
+# Keeps the condition CulvertConnected on edge nodes, for which the server may patch nodes/status.
+nodeCondition:
+  enabled: true
+
+# On Kubernetes 1.30 and later, refuses mirror pods that would join Culvert's Services,
+# an agent's Event about another node, and the server's changing more of a Node than its condition.
 admissionPolicy:
   enabled: true

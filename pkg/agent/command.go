@@ -2,7 +2,7 @@
 // connects the streams that arrive to the node's own listed ports.
 //
 // Only bad configuration ends it. Anything else that it lacks, it waits for,
-// and names in its log and in the answer to /readyz.
+// and names in its log, in the answer to /readyz and in an Event on its Node.
 package agent
 
 import (

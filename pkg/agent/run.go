@@ -10,6 +10,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/agent/internal/complaint"
 	"culvert.dev/culvert/pkg/agent/internal/directory"
 	"culvert.dev/culvert/pkg/agent/internal/local"
 	"culvert.dev/culvert/pkg/internal/daemon"
@@ -64,6 +65,7 @@ func (o *options) run(ctx context.Context) error {
 	registry := daemon.NewRegistry()
 	node := local.New(o.nodeName, o.nodeAddresses.Values, listed.Get, registry)
 	servers := directory.New(ctx, client.CoreV1().ConfigMaps(o.namespace), o.stateDir)
+	complaints := complaint.New(client.CoreV1(), o.nodeName)
 	line := tether.New(tether.Options{
 		Identity:  holder,
 		Addresses: o.addresses(servers),
@@ -74,8 +76,14 @@ func (o *options) run(ctx context.Context) error {
 			MaxStreams: o.maxStreams,
 			OnStream:   func(_ *link.Session, stream *link.Stream) { node.Serve(ctx, stream) },
 		},
-		Greeted: servers.Greeted,
-		Failed:  servers.Unlinked,
+		Greeted: func(greeting tether.Greeting) {
+			servers.Greeted(greeting)
+			complaints.Greeted(greeting)
+		},
+		Failed: func(cause error) {
+			servers.Unlinked(cause)
+			complaints.Unlinked(cause)
+		},
 	})
 	ready := func() error {
 		_, err := line.Linked()
@@ -86,6 +94,7 @@ func (o *options) run(ctx context.Context) error {
 	tasks.Go(func() { holder.Run(ctx) })
 	tasks.Go(func() { onRenewal(ctx, holder, servers.Renewed) })
 	tasks.Go(func() { line.Run(ctx) })
+	tasks.Go(func() { complaints.Run(ctx) })
 	tasks.Go(func() {
 		servers.Run(ctx, func(info *pki.Info) {
 			holder.SetTrust(info.Trust)

@@ -117,11 +117,23 @@ func (s *Session) Streams() int {
 	return len(s.mux.streams)
 }
 
-// RTT returns the smoothed round-trip time, or zero if none has been measured.
+// Traffic returns the bytes that streams have sent and received, with their framing.
+func (s *Session) Traffic() (sent, received int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.flight.end, s.received
+}
+
+// RTT returns the smoothed round-trip time. Until one has been measured it
+// returns TCP's, which may end at a proxy, or else zero.
 func (s *Session) RTT() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.rtt()
+	rtt := s.rtt()
+	if rtt == 0 && s.conn != nil {
+		_, rtt = s.conn.socket.losses()
+	}
+	return rtt
 }
 
 func (s *Session) rtt() time.Duration {

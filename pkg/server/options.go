@@ -41,7 +41,7 @@ type options struct {
 	link, address, name, http, metrics, dns port
 	firstTLSPort                            uint16
 	allowed                                 *daemon.List[netip.Prefix]
-	connect, konnectivity                   port
+	connect, konnectivity, loopback         port
 	egress                                  egressOptions
 	stock                                   stockOptions
 	readOnlyPort                            uint16
@@ -74,6 +74,7 @@ type options struct {
 	maxCSRsPerNode                  int
 	bufferBudget                    daemon.Size
 
+	nodeCondition bool
 	auditLog      string
 	shutdownGrace time.Duration
 	profiling     bool
@@ -86,10 +87,11 @@ func newOptions() *options {
 		address:         port{name: "address", purpose: "connections caught by address", number: 10290, allowed: ranges()},
 		name:            port{name: "name", purpose: "kubelet connections by name", number: 10263, allowed: ranges()},
 		http:            port{name: "http", purpose: "plain HTTP by name", number: 10264, allowed: ranges()},
-		metrics:         port{name: "metrics", purpose: "/metrics, /links, /healthz and /readyz", number: 10265, allowed: ranges()},
+		metrics:         port{name: "metrics", purpose: "/metrics, /links, /replica, /healthz and /readyz", number: 10265, allowed: ranges()},
 		dns:             port{name: "dns", purpose: "DNS, over UDP and TCP", number: 10253, allowed: ranges()},
 		connect:         port{name: "connect", purpose: "HTTPConnect over mutual TLS", number: 8131, allowed: ranges()},
 		konnectivity:    port{name: "konnectivity", purpose: "stock konnectivity agents", number: 8132},
+		loopback:        port{name: "loopback", purpose: "kubectl culvert connect, on 127.0.0.1 only", number: 10291, host: "127.0.0.1"},
 		allowed:         ranges(),
 		hostAddresses:   daemon.NewAddresses(),
 		dnsAnswer:       daemon.NewAddresses(),
@@ -101,7 +103,7 @@ func newOptions() *options {
 }
 
 func (o *options) ports() []*port {
-	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns, &o.connect, &o.konnectivity}
+	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns, &o.connect, &o.konnectivity, &o.loopback}
 }
 
 // serves reports whether a port's feature is on.
@@ -171,6 +173,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.IntVar(&o.maxCSRsPerNode, "max-csrs-per-node", 10, "the most certificate requests of one node in a minute")
 	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
 
+	flags.BoolVar(&o.nodeCondition, "node-condition", true, "keep the condition CulvertConnected on edge nodes")
 	flags.StringVar(&o.auditLog, "audit-log", "", "a file, or - for standard output, that gets a JSON line for each connection")
 	flags.DurationVar(&o.shutdownGrace, "shutdown-grace", 3*time.Second, "how long a stopping replica goes on serving open streams")
 	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the metrics port")

@@ -36,6 +36,9 @@ func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
 	}
 	tasks.Go(func() error { return doors.ServeName(ctx, s.fenced(&s.name), s.kubeletPort) })
 	tasks.Go(func() error { return doors.ServePlain(ctx, s.fenced(&s.http)) })
+	// With route_localnet, which kube-proxy sets, a neighbour could address 127.0.0.1 too.
+	loopback := inbound.Fenced(s.sockets.tcp[&s.loopback], func(source netip.Addr) bool { return source.IsLoopback() })
+	tasks.Go(func() error { return doors.ServeLoopback(ctx, loopback) })
 	if s.intercept {
 		tasks.Go(func() error { return doors.ServeAddress(ctx, s.fenced(&s.address)) })
 	}

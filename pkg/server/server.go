@@ -204,6 +204,27 @@ func (s *server) buildLeader() error {
 	if s.yurtHosts {
 		s.election.Duties = append(s.election.Duties, publisher.YurtHosts)
 	}
+	if s.nodeCondition {
+		return s.addConditions()
+	}
+	return nil
+}
+
+func (s *server) addConditions() error {
+	// The duty paces itself. With a client of its own, it cannot delay the Lease.
+	client, err := s.newClient(50)
+	if err != nil {
+		return err
+	}
+	conditions := &leader.Conditions{
+		Nodes:   client.CoreV1().Nodes(),
+		View:    s.cluster.Views.Get,
+		Stored:  s.cluster.Connected,
+		Linked:  s.linked,
+		Unaware: s.linkable,
+		Revoked: s.revoked.Values,
+	}
+	s.election.Duties = append(s.election.Duties, conditions.Run)
 	return nil
 }
 

@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"net/http"
 	"net/netip"
@@ -64,12 +63,7 @@ func (s *server) logReadiness(ctx context.Context) {
 
 func (s *server) serveStatus(ctx context.Context) error {
 	routes := daemon.StatusRoutes(s.registry, s.ready, s.profiling)
-	routes.HandleFunc("GET /links", func(w http.ResponseWriter, _ *http.Request) {
-		links := s.links()
-		slices.SortFunc(links, func(a, b linkStatus) int { return strings.Compare(a.Node, b.Node) })
-		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(links)
-	})
+	s.addOverview(routes)
 
 	allowed := s.fence(&s.metrics)
 	if s.intercept {
@@ -89,33 +83,6 @@ func (s *server) serveStatus(ctx context.Context) error {
 	}))
 }
 
-// linkStatus is one entry of /links.
-type linkStatus struct {
-	Node   string `json:"node"`
-	Linked bool   `json:"linked"`
-	// Replica is the node of the replica that holds the link.
-	Replica string `json:"replica,omitempty"`
-}
-
-func (s *server) links() []linkStatus {
-	links := []linkStatus{}
-	view := s.cluster.Views.Get()
-	if view == nil {
-		return links
-	}
-	for node := range view.Table.Nodes() {
-		if !node.Edge {
-			continue
-		}
-		session, replica := s.router.Locate(node.Name)
-		if session != nil && replica == "" {
-			replica = s.nodeName
-		}
-		links = append(links, linkStatus{Node: node.Name, Linked: session != nil, Replica: replica})
-	}
-	return links
-}
-
 func (s *server) registerGauges() {
 	gauge := func(name, help string, labels prometheus.Labels, value func() int) {
 		s.registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "culvert_server_" + name, Help: help, ConstLabels: labels},
@@ -132,7 +99,7 @@ func (s *server) registerGauges() {
 	})
 	for state, linked := range map[string]bool{"linked": true, "unlinked": false} {
 		gauge("edge_nodes", "Edge nodes, by whether any replica holds their link.", prometheus.Labels{"state": state}, func() int {
-			return len(slices.DeleteFunc(s.links(), func(l linkStatus) bool { return l.Linked != linked }))
+			return len(slices.DeleteFunc(slices.Collect(s.edgeNodes), func(node string) bool { return s.linked(node) != linked }))
 		})
 	}
 	gauge("leader", "Whether this replica is the leader.", nil, func() int {

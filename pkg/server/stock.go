@@ -60,10 +60,7 @@ func (s *server) serveStockAgents(ctx context.Context) error {
 // stockFleet implements konnectivity.Fleet.
 type stockFleet struct{ *server }
 
-func (f stockFleet) Linked(node string) bool {
-	session, _ := f.router.Locate(node)
-	return session != nil || f.cluster.Ready() != nil
-}
+func (f stockFleet) Linked(node string) bool { return f.linked(node) || f.cluster.Ready() != nil }
 
 func (f stockFleet) Admit(ctx context.Context, conn net.Conn, node konnectivity.Node) error {
 	// With no certificate to expire, the agent shows its token again after as long.

@@ -11,13 +11,13 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/dnat"
-	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/server/internal/namedoors"
 )
 
 // parsed holds the flags that need reading beyond their type.
 type parsed struct {
-	edge    cluster.EdgeSelector
+	edge    nodes.EdgeSelector
 	backend dnat.Backend
 }
 
@@ -25,7 +25,7 @@ type parsed struct {
 func (o *options) validate() (parsed, error) {
 	var p parsed
 	var edgeErr, backendErr, bindErr error
-	p.edge, edgeErr = cluster.ParseEdgeSelector(o.edgeSelectors...)
+	p.edge, edgeErr = nodes.ParseEdgeSelector(o.edgeSelectors...)
 	p.backend, backendErr = dnat.ParseBackend(o.backend)
 	_, bindErr = netip.ParseAddr(cmp.Or(o.bindAddress, "::"))
 	return p, errors.Join(

@@ -35,10 +35,11 @@ func grants(t *testing.T, r release, subject string) []string {
 	return lines
 }
 
-func TestAgentMayOnlyAskForACertificateAndFindTheServer(t *testing.T) {
+func TestAgentHasOnlyTheAccessItNeeds(t *testing.T) {
 	want(t, "grants", grants(t, render(t, ""), "culvert-agent"), []string{
 		"cluster: create,get,watch certificatesigningrequests",
 		"culvert-system: get configmaps culvert-info",
+		"default: create,update events",
 	})
 }
 
@@ -46,6 +47,7 @@ func TestAgentMayOnlyAskForACertificateAndFindTheServer(t *testing.T) {
 func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 	want(t, "grants", grants(t, render(t, ""), "culvert-server"), []string{
 		"cluster: list,watch nodes,services",
+		"cluster: patch nodes/status",
 		"cluster: create,get,list,watch certificatesigningrequests",
 		"cluster: update certificatesigningrequests/approval,certificatesigningrequests/status",
 		"cluster: approve,sign signers culvert.dev/agent,culvert.dev/server",
@@ -65,6 +67,12 @@ func TestOnlyManualApprovalLetsTheServerDelete(t *testing.T) {
 	deletes := slices.DeleteFunc(grants(t, render(t, "certificates: {approval: manual}"), "culvert-server"),
 		func(line string) bool { return !strings.Contains(line, "delete") })
 	want(t, "grants", deletes, []string{"cluster: delete certificatesigningrequests"})
+}
+
+func TestWithoutTheConditionTheServerWritesNoNode(t *testing.T) {
+	nodes := slices.DeleteFunc(grants(t, render(t, "nodeCondition: {enabled: false}"), "culvert-server"),
+		func(line string) bool { return !strings.Contains(line, "nodes/") })
+	want(t, "grants", len(nodes), 0)
 }
 
 func TestUsersOwnCAIsReadOnly(t *testing.T) {

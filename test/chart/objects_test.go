@@ -99,10 +99,11 @@ func TestAnotherNamespace(t *testing.T) {
 }
 
 func TestPortsConfigMapUsesYurtTunnelsKeys(t *testing.T) {
-	r := render(t, `ports: {http: [9100, "9200", 9100], https: " 9443,\r\n8443, ", localhost: 9100}`)
+	r := render(t, `ports: {http: [9100, "9200", 9100], https: " 9443,\r\n8443, ", connect: 22, localhost: 9100}`)
 	want(t, "data", get[*corev1.ConfigMap](t, r, "culvert-ports").Data, map[string]string{
 		"http-proxy-ports":      "9100,9200",
 		"https-proxy-ports":     "9443,8443",
+		"connect-ports":         "22",
 		"localhost-proxy-ports": "9100",
 	})
 }

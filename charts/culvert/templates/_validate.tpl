@@ -59,7 +59,7 @@
   {{- include "culvert.check" (list "konnectivity.tlsSecret" .konnectivity.tlsSecret $object "a Secret's name") }}
   {{- include "culvert.check" (list "konnectivity.serviceAccount" .konnectivity.serviceAccount (printf `%[1]s/%[1]s` $object) "NAMESPACE/NAME") }}
   {{- include "culvert.check" (list "konnectivity.audience" .konnectivity.audience `[-\w.:/]+` "a token's audience") }}
-  {{- range $name, $ports := pick .ports "http" "https" "localhost" }}
+  {{- range $name, $ports := pick .ports "http" "https" "connect" "localhost" }}
     {{- include "culvert.checkEach" (list (print "ports." $name) (include "culvert.portList" $ports) $port "a port from 1 to 65535") }}
   {{- end }}
   {{- include "culvert.check" (list "agent.caConfigMap" .agent.caConfigMap $object "a ConfigMap's name") }}
@@ -109,7 +109,7 @@
 {{- include "culvert.validateEgress" . }}
 {{- include "culvert.validateKonnectivity" . }}
 {{- if .Values.ports.existingConfigMap }}
-  {{- range $name, $ports := pick .Values.ports "http" "https" "localhost" }}
+  {{- range $name, $ports := pick .Values.ports "http" "https" "connect" "localhost" }}
     {{- if include "culvert.csv" $ports }}
       {{- fail (printf "ports.%s: has no effect with ports.existingConfigMap; list the ports in that ConfigMap" $name) }}
     {{- end }}

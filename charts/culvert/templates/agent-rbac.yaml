@@ -58,3 +58,32 @@ subjects:
     kind: Group
     name: system:nodes
   {{- end }}
+---
+# Says why it has no link, in one Event on its Node. An admission policy holds it to that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: culvert-agent-events
+  namespace: default
+  labels:
+    {{- include "culvert.labels" "agent" | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: culvert-agent-events
+  namespace: default
+  labels:
+    {{- include "culvert.labels" "agent" | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: culvert-agent-events
+subjects:
+  - kind: ServiceAccount
+    name: culvert-agent
+    namespace: {{ quote .Release.Namespace }}

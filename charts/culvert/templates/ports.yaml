@@ -7,5 +7,6 @@ metadata:
 data:
   http-proxy-ports: {{ include "culvert.portList" .Values.ports.http | quote }}
   https-proxy-ports: {{ include "culvert.portList" .Values.ports.https | quote }}
+  connect-ports: {{ include "culvert.portList" .Values.ports.connect | quote }}
   localhost-proxy-ports: {{ include "culvert.portList" .Values.ports.localhost | quote }}
 {{- end }}

@@ -21,6 +21,12 @@ rules:
   - apiGroups: [""]
     resources: [nodes, services]
     verbs: [list, watch]
+  {{- if .Values.nodeCondition.enabled }}
+  # The condition CulvertConnected. An admission policy holds it to that.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- end }}
   # Its own requests, and those that it approves and signs.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]

@@ -44,6 +44,7 @@
   "max-streams-per-link" (int .Values.limits.streamsPerLink)
   "max-header-bytes" (int .Values.limits.headerBytes)
   "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)
+  "node-condition" .Values.nodeCondition.enabled
   "audit-log" ($server.auditLog | ternary "-" "")
 }}
 {{- /* Each of these is mounted at /etc/culvert/NAME. */}}

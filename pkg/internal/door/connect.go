@@ -11,6 +11,8 @@ import (
 	"culvert.dev/culvert/pkg/internal/refusal"
 )
 
+const connectOK = "HTTP/1.1 200 Connection established\r\n\r\n"
+
 // headStart is how long a target that speaks first is held back after the 200.
 const headStart = 200 * time.Millisecond
 
@@ -22,7 +24,14 @@ const unixWriteBuffer = 512 << 10
 // it. It answers 200 only once the target has accepted the connection. l may be
 // a Unix, TCP or TLS listener.
 func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
-	return d.serve(ctx, l, Connect, func(ctx context.Context, c *caller) {
+	return d.serve(ctx, l, Connect, d.connectHandler(func(ctx context.Context, c *caller, request Request) *refusal.Error {
+		return d.carry(ctx, c, request, c.confirmConnect)
+	}))
+}
+
+// connectHandler reads a CONNECT, and refuses it unless carry does its job.
+func (d *Doors) connectHandler(carry func(context.Context, *caller, Request) *refusal.Error) func(context.Context, *caller) {
+	return func(ctx context.Context, c *caller) {
 		if socket, ok := c.conn.(*net.UnixConn); ok {
 			_ = socket.SetWriteBuffer(unixWriteBuffer) // It is only slower without.
 		}
@@ -42,14 +51,14 @@ func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
 		target, why := ParseRequest(Connect, head.Request.RequestURI)
 		if why == nil {
 			c.read = head.Behind
-			why = d.carry(ctx, c, c.request(target.Host, target.Port), c.confirmConnect)
+			why = carry(ctx, c, c.request(target.Host, target.Port))
 		} else {
 			why = d.reject(c, why)
 		}
 		if why != nil {
 			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
 		}
-	})
+	}
 }
 
 // readHead identifies a caller by its first HTTP request, which is nil on failure.
@@ -66,7 +75,7 @@ func (d *Doors) readHead(c *caller) (head inbound.Head, why *refusal.Error) {
 // target's bytes along with that header, so they wait until the caller has
 // spoken, which shows that it has read the header, or has had a head start.
 func (c *caller) confirmConnect(path Path) error {
-	if _, err := io.WriteString(c.conn, "HTTP/1.1 200 Connection established\r\n\r\n"); err != nil {
+	if _, err := io.WriteString(c.conn, connectOK); err != nil {
 		return err
 	}
 	if len(c.read) > 0 {

@@ -37,6 +37,7 @@ const (
 	PlainHTTP Kind = "http"
 	Connect   Kind = "connect"
 	GRPC      Kind = "grpc"
+	Loopback  Kind = "loopback"
 )
 
 // Egress reports whether the door serves an apiserver's egress selector, which

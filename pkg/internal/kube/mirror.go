@@ -44,6 +44,9 @@ func Named(name string) Selection { return Selection{Fields: "metadata.name=" + 
 // Unlike an informer it catches up within seconds of the apiserver's return,
 // and says nothing of updates that leave the trimmed value as it was.
 type Mirror[V any] struct {
+	// Quiet, if set before Run, picks further updates to keep without saying so.
+	Quiet func(old, current V) bool
+
 	source  *cache.ListWatch
 	example runtime.Object
 	trim    func(Object) V
@@ -153,9 +156,12 @@ func (s store[V]) Update(item any) error {
 		return nil
 	}
 	s.mu.Lock()
+	old, had := s.values[key]
 	s.values[key] = value
 	s.mu.Unlock()
-	s.changed(key)
+	if !had || s.Quiet == nil || !s.Quiet(old, value) {
+		s.changed(key)
+	}
 	return nil
 }
 

@@ -19,6 +19,7 @@ const (
 	httpsKey     = "https-proxy-ports"
 	localhostKey = "localhost-proxy-ports"
 	pairsKey     = "dnat-ports-pair"
+	connectKey   = "connect-ports" // Culvert's own
 
 	// pairTarget is yurt-tunnel's plain-HTTP port. Only pairs that name it count.
 	pairTarget = 10264
@@ -26,8 +27,8 @@ const (
 
 // Set is an immutable list of ports. The zero Set lists none.
 type Set struct {
-	all, http, https, localhost []uint16 // each sorted, without repeats
-	ignored                     []string // well-formed entries that have no effect, and why
+	all, http, https, localhost, connect []uint16 // each sorted, without repeats
+	ignored                              []string // well-formed entries that have no effect, and why
 }
 
 // Parse reads the ConfigMap's data. The kubelet's port is always listed, and a
@@ -45,12 +46,16 @@ func Parse(data map[string]string, kubeletPort uint16) (Set, error) {
 	if err != nil {
 		return Set{}, err
 	}
+	connect, err := parseList(connectKey, data[connectKey])
+	if err != nil {
+		return Set{}, err
+	}
 	paired, ignored, err := parsePairs(data[pairsKey])
 	if err != nil {
 		return Set{}, err
 	}
 
-	s := Set{localhost: sorted(localhost), ignored: ignored}
+	s := Set{localhost: sorted(localhost), connect: sorted(connect), ignored: ignored}
 	s.all = sorted(http, paired, https, []uint16{kubeletPort})
 	https = sorted(https)
 	for _, port := range s.all {
@@ -78,6 +83,10 @@ func (s Set) WithHTTP(port uint16) Set {
 // Listed reports whether the tunnel may carry connections to port.
 func (s Set) Listed(port uint16) bool { return contains(s.all, port) }
 
+// Connectable reports whether "kubectl culvert connect" may reach port: a listed
+// one, or one that is set aside for it and that no other door carries.
+func (s Set) Connectable(port uint16) bool { return s.Listed(port) || contains(s.connect, port) }
+
 // Localhost reports whether the agent dials port on its node's loopback. That
 // alone does not list a port.
 func (s Set) Localhost(port uint16) bool { return contains(s.localhost, port) }
@@ -94,7 +103,7 @@ func (s Set) HTTPS() []uint16 { return slices.Clone(s.https) }
 // Equal reports whether both sets give the same answers.
 func (s Set) Equal(other Set) bool {
 	return slices.Equal(s.all, other.all) && slices.Equal(s.http, other.http) &&
-		slices.Equal(s.https, other.https) && slices.Equal(s.localhost, other.localhost)
+		slices.Equal(s.https, other.https) && slices.Equal(s.localhost, other.localhost) && slices.Equal(s.connect, other.connect)
 }
 
 func parseList(key, value string) ([]uint16, error) {

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// Polling four small files is cheap, and unlike inotify it needs no care
+	// Polling a few small files is cheap, and unlike inotify it needs no care
 	// for swapped links, late mounts or the host's limit on watches.
 	pollInterval = time.Second
 
@@ -104,7 +104,7 @@ func readOneVersion(dir string) (map[string]string, error) {
 
 func readKeys(dir string) (map[string]string, error) {
 	data := map[string]string{}
-	for _, key := range []string{httpKey, httpsKey, localhostKey, pairsKey} {
+	for _, key := range []string{httpKey, httpsKey, localhostKey, pairsKey, connectKey} {
 		value, err := os.ReadFile(filepath.Join(dir, key))
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return nil, err

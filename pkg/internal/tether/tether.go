@@ -241,17 +241,12 @@ func (t *Tether) failed(logger klog.Logger, err error) {
 	if down == nil {
 		message = "Could not replace the link's connection; will keep trying"
 	}
-	if t.repeats.Allow(message + withoutDigits(err.Error())) {
+	if t.repeats.Allow(message + throttle.Gist(err.Error())) {
 		logger.Info(message, "cause", err)
 	}
 	if down != nil && t.options.Failed != nil {
 		t.options.Failed(err)
 	}
-}
-
-// withoutDigits makes errors that differ in a port or a duration look alike.
-func withoutDigits(text string) string {
-	return string(slices.DeleteFunc([]byte(text), func(c byte) bool { return '0' <= c && c <= '9' }))
 }
 
 func (t *Tether) stateChanged(session *link.Session, state link.State, cause error) {

@@ -3,6 +3,7 @@ package throttle
 
 import (
 	"maps"
+	"slices"
 	"sync"
 	"time"
 )
@@ -36,4 +37,9 @@ func (r *Repeats) Allow(key string) bool {
 	}
 	r.passed[key] = now
 	return true
+}
+
+// Gist drops the digits, so that errors that differ in a port or a duration look alike.
+func Gist(text string) string {
+	return string(slices.DeleteFunc([]byte(text), func(c byte) bool { return '0' <= c && c <= '9' }))
 }

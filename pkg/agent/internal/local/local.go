@@ -68,7 +68,7 @@ func (n *Node) open(ctx context.Context, target link.Target) (net.Conn, *link.Er
 	if target.Node != n.name {
 		return nil, refuse(link.CodeForbidden, "the agent on node %s dials only its own node, not %.253q", n.name, target.Node)
 	}
-	if !listed.Listed(target.Port) {
+	if !listed.Connectable(target.Port) {
 		return nil, refuse(link.CodeForbidden, "the agent on node %s does not have port %d listed; "+
 			"add it to the chart's ports values, or wait a minute for a change to reach the node", n.name, target.Port)
 	}

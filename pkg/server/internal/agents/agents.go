@@ -52,11 +52,12 @@ type Registry struct {
 	mu        sync.RWMutex
 	byNode    map[string]*Agent
 	bySession map[*link.Session]*Agent
+	histories map[string]*history
 }
 
 // NewRegistry returns an empty registry.
 func NewRegistry(options Options) *Registry {
-	r := &Registry{options: options, byNode: map[string]*Agent{}, bySession: map[*link.Session]*Agent{}}
+	r := &Registry{options: options, byNode: map[string]*Agent{}, bySession: map[*link.Session]*Agent{}, histories: map[string]*history{}}
 	r.options.Link.OnState, r.options.Link.OnStream = r.stateChanged, nil
 	return r
 }
@@ -133,6 +134,7 @@ func (r *Registry) install(agent *Agent) {
 		old.expiry.Stop()
 		delete(r.bySession, old.Session)
 	}
+	r.historyOf(agent).shookHands(agent, old)
 	r.byNode[agent.identity.Name], r.bySession[agent.Session] = agent, agent
 	r.mu.Unlock()
 	if old != nil && old.Session != agent.Session {
@@ -156,7 +158,11 @@ func (r *Registry) objection(identity pki.Identity) *link.Error {
 func (r *Registry) stateChanged(session *link.Session, state link.State, cause error) {
 	r.mu.Lock()
 	agent := r.bySession[session]
+	if agent != nil && cause != nil && (state == link.Suspended || state == link.Closed) {
+		r.historyOf(agent).lost(cause.Error())
+	}
 	if agent != nil && state == link.Closed {
+		addTraffic(&r.historyOf(agent).History, session)
 		agent.expiry.Stop()
 		delete(r.bySession, session)
 		delete(r.byNode, agent.identity.Name)
@@ -193,6 +199,7 @@ func (r *Registry) RecheckNodes() {
 			agent.Session.Close(why)
 		}
 	}
+	r.forgetDeleted()
 }
 
 // RecheckTrust ends the links whose CA has left the bundle.

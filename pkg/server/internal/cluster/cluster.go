@@ -18,6 +18,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/ports"
 )
 
@@ -28,7 +29,7 @@ const rebuildPause = 100 * time.Millisecond
 type Options struct {
 	Client       kubernetes.Interface
 	Namespace    string
-	EdgeSelector EdgeSelector
+	EdgeSelector nodes.EdgeSelector
 	PortsDir     string
 	KubeletPort  uint16
 	ReadOnlyPort uint16
@@ -55,6 +56,7 @@ func NewWatcher(options Options) *Watcher {
 	changed := func(string) { w.bell.Ring() }
 	core := options.Client.CoreV1()
 	w.nodes = kube.NewMirror(core.Nodes(), kube.Selection{}, func(n *corev1.Node) node { return trimNode(n, options.EdgeSelector) }, changed)
+	w.nodes.Quiet = sameView
 	w.services = kube.NewMirror(core.Services(""), kube.Selection{}, func(s *corev1.Service) Service { return trimService(s, options.Namespace) }, changed)
 	return w
 }
@@ -71,6 +73,12 @@ func (w *Watcher) Ready() error {
 func (w *Watcher) NodeUID(name string) (string, bool) {
 	n, ok := w.nodes.Get(name)
 	return n.UID, ok
+}
+
+// Connected returns a Node's condition CulvertConnected, which views leave out.
+func (w *Watcher) Connected(name string) Condition {
+	n, _ := w.nodes.Get(name)
+	return n.connected
 }
 
 // Rebuilds counts the views so far.

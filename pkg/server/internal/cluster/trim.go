@@ -3,37 +3,36 @@ package cluster
 import (
 	"cmp"
 	"net/netip"
+	"reflect"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/route"
 )
-
-// A kubelet cannot give itself this label, so it can be trusted.
-const controlPlaneLabel = "node-role.kubernetes.io/control-plane"
 
 type node struct {
 	route.Node
 	controlPlane bool
+	connected    Condition
 }
 
-func trimNode(n *corev1.Node, edge EdgeSelector) node {
-	trimmed := node{Node: route.Node{Name: n.Name, UID: string(n.UID), Edge: edge.matches(n.Labels)}}
-	_, trimmed.controlPlane = n.Labels[controlPlaneLabel]
-	var internal, external []string
-	for _, address := range n.Status.Addresses {
-		switch address.Type {
-		case corev1.NodeInternalIP:
-			internal = append(internal, address.Address)
-		case corev1.NodeExternalIP:
-			external = append(external, address.Address)
-		case corev1.NodeHostName:
-			trimmed.Hostname = cmp.Or(trimmed.Hostname, address.Address)
-		default:
-		}
-	}
-	trimmed.Addresses = parseAddresses(append(internal, external...))
-	return trimmed
+// Condition is what is kept of a Node's CulvertConnected. It is zero if there is none.
+type Condition struct {
+	Status corev1.ConditionStatus
+	Reason string
+}
+
+func trimNode(n *corev1.Node, edge nodes.EdgeSelector) node {
+	connected := nodes.Condition(n, nodes.Connected)
+	_, controlPlane := n.Labels[nodes.ControlPlaneLabel]
+	return node{nodes.Describe(n, edge), controlPlane, Condition{connected.Status, connected.Reason}}
+}
+
+// sameView is true of a change that no view would show.
+func sameView(old, current node) bool {
+	old.connected = current.connected
+	return reflect.DeepEqual(old, current)
 }
 
 // Service is what is kept of a Service.

@@ -9,9 +9,10 @@ import (
 	"culvert.dev/culvert/pkg/internal/route"
 )
 
-// The names of Culvert's Services, and of the agents' port in the second.
+// The names of Culvert's Services, and of the agents' port in the last.
 const (
 	NameService = "culvert"
+	DNSService  = "culvert-dns"
 	LinkService = "culvert-link"
 	LinkPort    = "link"
 )

@@ -24,6 +24,12 @@ func decide(view *cluster.View, request door.Request) (route.Decision, error) {
 	switch {
 	case err != nil:
 		return decision, err
+	case request.Door == door.Loopback:
+		if !view.Ports.Connectable(request.Port) {
+			err = refusal.New(refusal.PortNotListed, decision.Node.Name,
+				"port %d is not listed; add it to the chart's ports.connect, or wait a minute for a change to reach the server", request.Port)
+		}
+		return decision, err
 	case !listed:
 		return decision, notListed(decision.Node, request.Port)
 	case request.Door == door.ByAddress && !decision.Node.Edge:

@@ -1,0 +1,42 @@
+package door
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net"
+
+	"culvert.dev/culvert/pkg/internal/chunked"
+	"culvert.dev/culvert/pkg/internal/refusal"
+)
+
+// ServeLoopback serves "kubectl culvert connect", which comes by port-forward.
+// It speaks CONNECT as ServeConnect does, but what follows the 200 is chunked.
+func (d *Doors) ServeLoopback(ctx context.Context, l net.Listener) error {
+	return d.serve(ctx, l, Loopback, d.connectHandler(d.carryChunked))
+}
+
+func (d *Doors) carryChunked(ctx context.Context, c *caller, request Request) *refusal.Error {
+	path, err := d.Router.Open(ctx, request)
+	if err != nil {
+		return refusal.From(err)
+	}
+	defer path.Close()
+	if err := path.Ready(ctx); err != nil {
+		return refusal.From(err)
+	}
+	_, _ = io.WriteString(c.conn, connectOK) // If the caller has gone, Join finds out.
+	// The Router reports how its paths end.
+	_ = path.Join(chunkedConn{c.conn, chunked.New(io.MultiReader(bytes.NewReader(c.read), c.conn), c.conn)})
+	return nil
+}
+
+// chunkedConn hides the socket's own methods, which would bypass the framing.
+type chunkedConn struct {
+	net.Conn
+	stream *chunked.Stream
+}
+
+func (c chunkedConn) Read(p []byte) (int, error)  { return c.stream.Read(p) }
+func (c chunkedConn) Write(p []byte) (int, error) { return c.stream.Write(p) }
+func (c chunkedConn) CloseWrite() error           { return c.stream.CloseWrite() }

@@ -1,0 +1,88 @@
+// Package inspect looks at the server's host for what would keep an apiserver
+// there from reaching the tunnel. It changes nothing.
+package inspect
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"culvert.dev/culvert/pkg/internal/dnat"
+	"culvert.dev/culvert/pkg/internal/overview"
+	"culvert.dev/culvert/pkg/server/internal/cluster"
+)
+
+const (
+	// freshFor keeps callers, who need no credential, from running iptables at will.
+	freshFor   = time.Second
+	dnsTimeout = 2 * time.Second
+)
+
+// Host is safe for concurrent use.
+type Host struct {
+	NodeName string
+	// Rules says whether this process may read the host's iptables rules.
+	Rules bool
+
+	mu    sync.Mutex
+	found overview.Replica
+	at    time.Time
+}
+
+// Inspect returns a Replica with the fields that concern the host.
+func (h *Host) Inspect(ctx context.Context, view *cluster.View) overview.Replica {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if view == nil || time.Since(h.at) < freshFor {
+		return h.found
+	}
+	hosts, _ := os.ReadFile("/etc/hosts") // Without the file, nothing is shadowed.
+	h.found = overview.Replica{Hosts: shadowed(string(hosts), view)}
+	if h.Rules {
+		h.found.Rivals = dnat.Rivals(view.Ports.All())
+	}
+	if addresses := view.Service(cluster.DNSService).ClusterIPs; len(addresses) > 0 {
+		// The answer is kept for other callers, so this one's leaving must not spoil it.
+		if err := resolve(context.WithoutCancel(ctx), netip.AddrPortFrom(addresses[0], 53), h.NodeName); err != nil {
+			h.found.DNSProblem = err.Error()
+		}
+	}
+	h.at = time.Now()
+	return h.found
+}
+
+// shadowed returns the edge nodes to which a hosts file gives another address than DNS would.
+func shadowed(hosts string, view *cluster.View) map[string]netip.Addr {
+	found := map[string]netip.Addr{}
+	for line := range strings.Lines(hosts) {
+		line, _, _ = strings.Cut(line, "#")
+		words := strings.Fields(line)
+		if len(words) < 2 {
+			continue
+		}
+		address, err := netip.ParseAddr(words[0])
+		for _, name := range words[1:] {
+			answers, _ := view.Lookup(name)
+			if node := view.Table.Named(name); err == nil && node != nil && node.Edge && !slices.Contains(answers, address) {
+				found[node.Name] = address
+			}
+		}
+	}
+	return found
+}
+
+func resolve(ctx context.Context, server netip.AddrPort, name string) error {
+	client := dns.Client{Timeout: dnsTimeout}
+	answer, _, err := client.ExchangeContext(ctx, new(dns.Msg).SetQuestion(dns.Fqdn(name), dns.TypeA), server.String())
+	if err == nil && answer.Rcode != dns.RcodeSuccess {
+		return fmt.Errorf("it answered %s for %s", dns.RcodeToString[answer.Rcode], name)
+	}
+	return err
+}

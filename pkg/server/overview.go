@@ -1,0 +1,75 @@
+package server
+
+import (
+	"encoding/json"
+	"net/http"
+	"slices"
+	"strings"
+
+	"culvert.dev/culvert/pkg/internal/overview"
+	"culvert.dev/culvert/pkg/internal/version"
+	"culvert.dev/culvert/pkg/server/internal/inspect"
+)
+
+// addOverview adds the pages that the kubectl plugin reads.
+func (s *server) addOverview(routes *http.ServeMux) {
+	host := &inspect.Host{NodeName: s.nodeName, Rules: s.intercept}
+	routes.HandleFunc("GET /replica", func(w http.ResponseWriter, r *http.Request) {
+		writeJSON(w, s.describeReplica(host.Inspect(r.Context(), s.cluster.Views.Get())))
+	})
+	routes.HandleFunc("GET /links", func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, s.describeLinks()) })
+}
+
+func writeJSON[T overview.Replica | []overview.Link](w http.ResponseWriter, page T) {
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(page) // It fails only if the caller has gone.
+}
+
+func (s *server) describeReplica(replica overview.Replica) overview.Replica {
+	text := func(err error) string {
+		if err == nil {
+			return ""
+		}
+		return strings.ReplaceAll(err.Error(), "\n", "; ")
+	}
+	replica.Version, replica.Leader, replica.Peers = version.String(), s.election.Leading(), s.mesh.Serving()
+	replica.Problem, replica.CAProblem = text(s.ready()), text(s.authority.Problem())
+	if s.interceptor != nil {
+		replica.RulesProblem = text(s.interceptor.Ready())
+	}
+	return replica
+}
+
+func (s *server) describeLinks() []overview.Link {
+	links := []overview.Link{}
+	for node := range s.edgeNodes {
+		entry := overview.Link{Node: node, History: s.agents.History(node)}
+		if session, replica := s.router.Locate(node); session != nil {
+			entry.Linked, entry.Replica = true, replica
+			if replica == "" {
+				entry.Replica, entry.Streams = s.nodeName, session.Streams()
+				entry.RoundTripMillis = float64(session.RTT().Microseconds()) / 1000
+			}
+		}
+		links = append(links, entry)
+	}
+	slices.SortFunc(links, func(a, b overview.Link) int { return strings.Compare(a.Node, b.Node) })
+	return links
+}
+
+// edgeNodes yields their names, in no order.
+func (s *server) edgeNodes(yield func(string) bool) {
+	if view := s.cluster.Views.Get(); view != nil {
+		for node := range view.Table.Nodes() {
+			if node.Edge && !yield(node.Name) {
+				return
+			}
+		}
+	}
+}
+
+// linked reports whether any replica holds a node's link.
+func (s *server) linked(node string) bool {
+	session, _ := s.router.Locate(node)
+	return session != nil
+}
