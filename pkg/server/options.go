@@ -10,6 +10,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/nodes"
+	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 	"culvert.dev/culvert/pkg/server/internal/namedoors"
@@ -87,11 +89,11 @@ func newOptions() *options {
 		address:         port{name: "address", purpose: "connections caught by address", number: 10290, allowed: ranges()},
 		name:            port{name: "name", purpose: "kubelet connections by name", number: 10263, allowed: ranges()},
 		http:            port{name: "http", purpose: "plain HTTP by name", number: 10264, allowed: ranges()},
-		metrics:         port{name: "metrics", purpose: "/metrics, /links, /replica, /healthz and /readyz", number: 10265, allowed: ranges()},
+		metrics:         port{name: "metrics", purpose: "/metrics, /links, /replica, /healthz and /readyz", number: overview.DefaultMetricsPort, allowed: ranges()},
 		dns:             port{name: "dns", purpose: "DNS, over UDP and TCP", number: 10253, allowed: ranges()},
 		connect:         port{name: "connect", purpose: "HTTPConnect over mutual TLS", number: 8131, allowed: ranges()},
 		konnectivity:    port{name: "konnectivity", purpose: "stock konnectivity agents", number: 8132},
-		loopback:        port{name: "loopback", purpose: "kubectl culvert connect, on 127.0.0.1 only", number: 10291, host: "127.0.0.1"},
+		loopback:        port{name: "loopback", purpose: "kubectl culvert connect, on 127.0.0.1 only", number: overview.DefaultLoopbackPort, host: "127.0.0.1"},
 		allowed:         ranges(),
 		hostAddresses:   daemon.NewAddresses(),
 		dnsAnswer:       daemon.NewAddresses(),
@@ -128,7 +130,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.daemonSet, "daemonset", "culvert-server", "the DaemonSet to ask, when stopping, whether a successor will take over the rules")
 	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/culvert", "where to keep the key and the certificate")
 	flags.Var(o.hostAddresses, "host-addresses", "addresses that are this replica's own, beside those of its interfaces")
-	flags.StringArrayVar(&o.edgeSelectors, "edge-selector", []string{"openyurt.io/is-edge-worker=true"}, "a label selector that edge nodes match; repeat it for \"or\"")
+	flags.StringArrayVar(&o.edgeSelectors, "edge-selector", []string{nodes.DefaultEdgeSelector}, "a label selector that edge nodes match; repeat it for \"or\"")
 
 	flags.StringVar(&o.bindAddress, "bind-address", "", "the IP address to listen on (default: all; connections caught by address are always taken on all)")
 	flags.Var(o.allowed, "allowed-sources", "sources to serve, beside the replicas' hosts (default: private ranges)")

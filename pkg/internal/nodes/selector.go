@@ -7,6 +7,9 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
+// DefaultEdgeSelector is OpenYurt's label.
+const DefaultEdgeSelector = "openyurt.io/is-edge-worker=true"
+
 // EdgeSelector matches a node that any of its label selectors does.
 type EdgeSelector []labels.Selector
 

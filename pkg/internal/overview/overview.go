@@ -7,6 +7,12 @@ import (
 	"time"
 )
 
+// The defaults of the server's ports that the plugin uses.
+const (
+	DefaultMetricsPort  = 10265
+	DefaultLoopbackPort = 10291
+)
+
 // Link is one entry of a server's /links, which lists every edge node.
 type Link struct {
 	Node   string `json:"node"`
