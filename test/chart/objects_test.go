@@ -47,9 +47,9 @@ func TestOnlyWhatTheClusterSupportsIsRendered(t *testing.T) {
 		addresses    string
 	}{
 		"1.27.0":          {0, nil, "status.podIPs"},
-		"1.30.0-eks-1234": {1, nil, "status.hostIPs"},
-		"1.33.9":          {1, nil, "status.hostIPs"},
-		"1.34.3+k3s1":     {1, new("PreferSameNode"), "status.hostIPs"},
+		"1.30.0-eks-1234": {3, nil, "status.hostIPs"},
+		"1.33.9":          {3, nil, "status.hostIPs"},
+		"1.34.3+k3s1":     {3, new("PreferSameNode"), "status.hostIPs"},
 	} {
 		t.Run(version, func(t *testing.T) {
 			r := render(t, "", "--kube-version="+version)
@@ -88,7 +88,7 @@ func TestAnotherNamespace(t *testing.T) {
 		case *rbacv1.ClusterRole, *rbacv1.ClusterRoleBinding, *admissionv1.ValidatingAdmissionPolicy, *admissionv1.ValidatingAdmissionPolicyBinding:
 			wanted = ""
 		}
-		if object.GetName() == "culvert-server-events" {
+		if strings.HasSuffix(object.GetName(), "-events") {
 			wanted = metav1.NamespaceDefault
 		}
 		want(t, fmt.Sprintf("namespace of %T %s", object, object.GetName()), object.GetNamespace(), wanted)
