@@ -1,0 +1,57 @@
+package plugin
+
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"culvert.dev/culvert/pkg/plugin/internal/check"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+func (p *plugin) checkCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "check [NODE]",
+		Short: "Say why exec or logs fail, and how to fix it",
+		Long: `Walk the path from the apiserver to the kubelets, and end with a real request to each.
+A failure comes with its cause and its fix, and makes the exit code 1. Nothing is changed,
+and Culvert itself need not be running.`,
+		Example: `  # Check the whole cluster
+  kubectl culvert check
+
+  # Check one node
+  kubectl culvert check edge-1
+
+  # List the nodes that fail, and why
+  kubectl culvert check -o json | jq -r '.findings[] | select(.status == "failed") | [.node, .reason] | @tsv'`,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: p.completeNodes(1),
+	}
+	output := addFormat(command, "json", "yaml")
+	command.RunE = func(command *cobra.Command, args []string) (err error) {
+		var node string
+		if len(args) > 0 {
+			if node, err = nodeName(args[0]); err != nil {
+				return err
+			}
+		}
+		client, err := p.client()
+		if err != nil {
+			return err
+		}
+		progress := terminal.StartProgress(p.ErrOut)
+		report, err := check.Run(command.Context(), client, p.namespace(), node, progress)
+		switch progress.Stop(); {
+		case err != nil:
+		case output.chosen == "":
+			err = report.Print(p.Out)
+		default:
+			err = terminal.Encode(p.Out, output.chosen, report)
+		}
+		if err == nil && !report.OK {
+			return errors.New("the check failed")
+		}
+		return err
+	}
+	return command
+}

@@ -1,0 +1,114 @@
+package check
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/apiserver"
+)
+
+const nameService, dnsService = "culvert", "culvert-dns"
+
+func (f *facts) gatherDNS(ctx context.Context) error {
+	f.services = map[string][]string{}
+	return f.client.Services(f.culvert.Namespace).Each(ctx, api.Selection{}, func(service *corev1.Service) {
+		f.services[service.Name] = service.Spec.ClusterIPs
+	})
+}
+
+func (f *facts) dnsAddress() string {
+	if addresses := f.services[dnsService]; len(addresses) > 0 {
+		return addresses[0]
+	}
+	return "the address of Service " + dnsService
+}
+
+func (f *facts) asksCulvert(a apiserver.Settings) bool {
+	return slices.Contains(f.services[dnsService], a.Nameserver)
+}
+
+func (f *facts) judgeDNS(v *verdict) string {
+	served := len(f.services[dnsService]) > 0
+	resolving := slices.DeleteFunc(slices.Clone(f.apiservers), func(a apiserver.Settings) bool { return !a.Resolves() })
+	for _, a := range resolving {
+		record := v.warnUnless(f.suspectSettings(), v.failHost)
+		switch {
+		case a.Nameserver == "" || f.asksCulvert(a):
+		case served:
+			record("StaleNameserver", a.Node, fmt.Sprintf("the apiserver's dnsConfig has nameserver %s first, but Service %s is at %s", a.Nameserver, dnsService, f.dnsAddress()),
+				fmt.Sprintf("put %s first in its dnsConfig, and pin that address with the chart's dns.clusterIP", f.dnsAddress()))
+		default:
+			record("NoDNS", a.Node, fmt.Sprintf("the apiserver looks up nodes at %s, but there is no Service %s", a.Nameserver, dnsService),
+				"set the chart's dns.enabled, with dns.clusterIP="+a.Nameserver)
+		}
+	}
+	var answered bool
+	for _, replica := range f.replicas {
+		// A replica that is not ready is not behind the Service.
+		if answered = answered || replica.Err == nil; replica.State.DNSProblem != "" && replica.State.Problem == "" {
+			needed := slices.ContainsFunc(resolving, func(a apiserver.Settings) bool { return a.Node == replica.Node() && f.asksCulvert(a) })
+			v.warnUnless(needed, v.failHost)("DNSUnreachable", replica.Node(), "a query to Service "+dnsService+" from this host failed: "+replica.State.DNSProblem,
+				"check kube-proxy on this host, and that its firewall lets in UDP to server.listen.dns")
+		}
+	}
+	if len(resolving) > 0 || len(f.apiservers) == 0 {
+		f.judgeShadows(v, resolving)
+	}
+	switch {
+	case !served:
+		return "Culvert's DNS is off"
+	case !answered:
+		v.warn("NotChecked", "", "no server answered, so Service "+dnsService+" was not tried", "mend the replicas first")
+	}
+	return fmt.Sprintf("Service %s answers at %s", dnsService, f.dnsAddress())
+}
+
+var dialledAddress = regexp.MustCompile(`dial tcp \[?([0-9a-f.:]+?)\]?:\d+: `)
+
+// judgeShadows finds the edge nodes whose names lead elsewhere before DNS is asked.
+func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
+	type shadow struct{ source, fix string }
+	shadows := map[string]shadow{}
+	const removeLine = "remove that line, and restart the apiserver's pod and the server's, which each keep a copy"
+
+	// A failed request shows what the apiserver really found.
+	tunnel := slices.Concat(f.services[nameService], f.culvert.Flags.List("dns-answer"))
+	if len(resolving) > 0 && len(resolving) == len(f.apiservers) && !slices.ContainsFunc(resolving, func(a apiserver.Settings) bool { return !f.asksCulvert(a) }) {
+		for node, err := range f.requests {
+			if err == nil || classify(err) == lookupFailed || fromCulvert(err) {
+				continue
+			}
+			if match := dialledAddress.FindStringSubmatch(err.Error()); match != nil && !slices.Contains(tunnel, match[1]) {
+				shadows[node] = shadow{"the apiserver finds its name at " + match[1] + ", as from a line in its host's /etc/hosts", removeLine}
+			}
+		}
+	}
+	for _, replica := range f.replicas {
+		for node, address := range replica.State.Hosts {
+			shadows[node] = shadow{fmt.Sprintf("/etc/hosts on %s gives its name address %s", replica.Node(), address), removeLine}
+		}
+	}
+	for _, a := range resolving {
+		for _, alias := range a.HostAliases {
+			for _, name := range alias.Hostnames {
+				if node := f.table.Named(strings.ToLower(name)); node != nil && !slices.Contains(tunnel, alias.IP) {
+					shadows[node.Name] = shadow{fmt.Sprintf("the hostAliases of the apiserver on %s put it in /etc/hosts at %s", a.Node, alias.IP), "remove that alias"}
+				}
+			}
+		}
+	}
+
+	for _, node := range slices.Sorted(maps.Keys(shadows)) {
+		// With its settings unseen, the apiserver may well dial by address.
+		if failing := f.requests[node] != nil; f.isEdge(node) && f.inScope(node) && (failing || len(resolving) > 0) {
+			v.warnUnless(failing, v.fail)("ShadowedName", node, shadows[node].source+", which wins over Culvert's DNS", shadows[node].fix)
+		}
+	}
+}

@@ -1,0 +1,121 @@
+package check
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/apiserver"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
+)
+
+const (
+	probeAtOnce = 32
+	// probeTimeout outlasts Culvert's own refusals.
+	probeTimeout = 12 * time.Second
+	// patientTimeout outlasts the apiserver's dial, whose error then names the address.
+	patientTimeout = 35 * time.Second
+	// maxFailures ends a fleet's probes, each of which may be a wait, once the picture is clear.
+	maxFailures = 200
+)
+
+func (f *facts) gatherRequests(ctx context.Context) error {
+	var targets []string
+	for _, node := range f.scope {
+		// The answer for a node without a link is known, and each try would put an Event on it.
+		if f.only != "" || f.links == nil || !f.isEdge(node.Name) || f.links[node.Name].Linked {
+			targets = append(targets, node.Name)
+		}
+	}
+	f.progress.Begin("Asking kubelets", len(targets))
+	f.requests = make(map[string]error, len(targets))
+	var mu sync.Mutex
+	var failures int
+	var denial error
+	var probing errgroup.Group
+	probing.SetLimit(probeAtOnce)
+	for _, node := range targets {
+		mu.Lock()
+		f.gaveUp = failures >= maxFailures
+		mu.Unlock()
+		if f.gaveUp || ctx.Err() != nil {
+			break
+		}
+		probing.Go(func() error {
+			defer f.progress.Advance()
+			err := f.probe(ctx, node)
+			mu.Lock()
+			defer mu.Unlock()
+			if err != nil {
+				failures++
+			}
+			if errors.Is(err, errCannotAsk) {
+				denial = err
+			} else {
+				f.requests[node] = err
+			}
+			return nil
+		})
+	}
+	if err := probing.Wait(); err != nil || len(f.requests) > 0 {
+		return err
+	}
+	return denial
+}
+
+var errCannotAsk = errors.New("no request can be sent")
+
+// probe has the apiserver call a node's kubelet. Starting a port-forward is best:
+// like exec it needs a new connection, and it leaves none in the apiserver's pool.
+// No port is opened. A node that runs no pod of Culvert's is asked for /healthz.
+func (f *facts) probe(ctx context.Context, node string) error {
+	timeout := probeTimeout
+	if f.only != "" {
+		timeout = patientTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	if pod := f.runningPod(node); pod != nil {
+		if err := f.touch(ctx, pod); !deniedToUser(err) && !apierrors.IsNotFound(err) {
+			return err
+		}
+	}
+	_, err := f.client.Nodes().Proxy(ctx, node, "healthz")
+	if deniedToUser(err) {
+		return errors.Join(errCannotAsk, err)
+	}
+	// The proxy insists on resolving a node's name, even behind an egress selector.
+	if apierrors.IsBadRequest(err) && classify(err) == lookupFailed {
+		pods, _ := f.client.Pods("").List(ctx, api.Selection{Fields: "status.phase=Running,spec.nodeName=" + node})
+		for _, pod := range pods {
+			if install.Running(pod) {
+				return f.touch(ctx, pod)
+			}
+		}
+		if slices.ContainsFunc(f.apiservers, func(a apiserver.Settings) bool { return a.EgressFile != "" }) {
+			return errors.Join(errCannotAsk, errors.New("no pod runs on "+node))
+		}
+	}
+	return err
+}
+
+func (f *facts) touch(ctx context.Context, pod *corev1.Pod) error {
+	forward, err := f.client.Forward(ctx, pod)
+	if err == nil {
+		forward.Close()
+	}
+	return err
+}
+
+// deniedToUser tells the apiserver's refusal of this user from a kubelet's refusal of the apiserver.
+func deniedToUser(err error) bool {
+	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), "is forbidden: ")
+}

@@ -1,0 +1,137 @@
+package check
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+// The statuses of a finding.
+const (
+	passed  = "ok"
+	warning = "warning"
+	failed  = "failed"
+)
+
+const (
+	maxMessage = 1200
+	// maxAlike is how many findings of one reason the text shows.
+	maxAlike = 3
+)
+
+// Report is the outcome. Scripts read its JSON, so fields are added and never changed.
+type Report struct {
+	// OK is false if any finding is a failure.
+	OK       bool      `json:"ok"`
+	Findings []Finding `json:"findings"`
+}
+
+// Finding is one line of the report.
+type Finding struct {
+	Step   string `json:"step"`
+	Status string `json:"status"`
+	// Reason is a stable word, which docs/troubleshooting.md lists.
+	Reason string `json:"reason,omitempty"`
+	// Node is the node, or the control-plane host, that the finding is about.
+	Node    string `json:"node,omitempty"`
+	Message string `json:"message"`
+	Fix     string `json:"fix,omitempty"`
+}
+
+// verdict collects the findings, step by step.
+type verdict struct {
+	step     string
+	findings []Finding
+	// blamed holds the nodes that have a failure of their own, and "" after one that may affect any node.
+	blamed map[string]bool
+}
+
+func (v *verdict) add(status, reason, node, message, fix string) {
+	v.findings = append(v.findings, Finding{v.step, status, reason, node, terminal.Shorten(terminal.Line(message), maxMessage), terminal.Line(fix)})
+}
+
+func (v *verdict) warn(reason, node, message, fix string) { v.add(warning, reason, node, message, fix) }
+
+// fail records a failure of one node, or of all if node is empty.
+func (v *verdict) fail(reason, node, message, fix string) {
+	v.add(failed, reason, node, message, fix)
+	v.blame(node)
+}
+
+// failHost records a failure on a control-plane host, which any node may suffer from.
+func (v *verdict) failHost(reason, host, message, fix string) {
+	v.add(failed, reason, host, message, fix)
+	v.blame("")
+}
+
+func (v *verdict) blame(node string) {
+	if v.blamed == nil {
+		v.blamed = map[string]bool{}
+	}
+	v.blamed[node] = true
+}
+
+// recorder is one of warn, fail and failHost.
+type recorder func(reason, node, message, fix string)
+
+// warnUnless returns record if the fault is certain to do harm, and else warn.
+func (v *verdict) warnUnless(harmful bool, record recorder) recorder {
+	if harmful {
+		return record
+	}
+	return v.warn
+}
+
+func (v *verdict) report() *Report {
+	return &Report{!slices.ContainsFunc(v.findings, func(f Finding) bool { return f.Status == failed }), v.findings}
+}
+
+// Print writes the report for a person. A fault that many nodes share takes a few lines.
+func (r *Report) Print(out io.Writer) error {
+	paint := terminal.Painter(out)
+	marks := map[string]string{passed: paint(terminal.Green, "ok  "), warning: paint(terminal.Yellow, "warn"), failed: paint(terminal.Red, "FAIL")}
+	var text strings.Builder
+	indent := strings.Repeat(" ", 20)
+	for _, alike := range r.grouped() {
+		shown := alike[:min(len(alike), maxAlike)]
+		for i, f := range shown {
+			if f.Node != "" {
+				f.Message = f.Node + ": " + f.Message
+			}
+			fmt.Fprintf(&text, "%s  %-12s  %s\n", marks[f.Status], f.Step, f.Message)
+			if f.Fix != "" && (i == len(shown)-1 || shown[i+1].Fix != f.Fix) {
+				fmt.Fprintf(&text, "%sfix: %s\n", indent, f.Fix)
+			}
+		}
+		if rest := alike[len(shown):]; len(rest) > 0 {
+			names := make([]string, len(rest))
+			for i, f := range rest {
+				names[i] = f.Node
+			}
+			more := fmt.Sprintf("and %d more like it", len(rest))
+			if names = slices.Compact(names); names[0] != "" {
+				more += ", on " + route.Enumerate(names)
+			}
+			fmt.Fprintln(&text, indent+paint(terminal.Faint, more+"; -o json lists all"))
+		}
+	}
+	_, err := io.WriteString(out, text.String())
+	return err
+}
+
+// grouped puts like findings together, in the order in which each kind came first.
+func (r *Report) grouped() (groups [][]Finding) {
+	places := map[[3]string]int{}
+	for _, f := range r.Findings {
+		kind := [3]string{f.Step, f.Status, f.Reason}
+		if _, seen := places[kind]; !seen {
+			places[kind], groups = len(groups), append(groups, nil)
+		}
+		groups[places[kind]] = append(groups[places[kind]], f)
+	}
+	return groups
+}

@@ -1,0 +1,127 @@
+package cleanup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	certificatesv1 "k8s.io/api/certificates/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/pkg/internal/nodes"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+const leaseName, caName = "culvert-leader", "culvert-ca"
+
+// leftover is some objects of one kind.
+type leftover struct {
+	what   string
+	names  []string
+	remove func(ctx context.Context, name string) error
+}
+
+// namespaces returns where Culvert has been. The Lease shows that, and goes last.
+func (j *Job) namespaces(ctx context.Context) ([]string, error) {
+	if j.Namespace != "" {
+		return []string{j.Namespace}, nil
+	}
+	found := []string{install.DefaultNamespace}
+	err := errors.Join(
+		j.Client.Leases("").Each(ctx, api.Selection{Fields: "metadata.name=" + leaseName}, func(l *coordinationv1.Lease) { found = append(found, l.Namespace) }),
+		j.Client.Secrets("").Each(ctx, api.Selection{Labels: install.Label, Fields: "metadata.name=" + caName}, func(s *corev1.Secret) { found = append(found, s.Namespace) }))
+	if err != nil {
+		return nil, fmt.Errorf("cannot tell where Culvert was, so name its namespace with -n: %w", err)
+	}
+	slices.Sort(found)
+	return slices.Compact(found), nil
+}
+
+func (j *Job) find(ctx context.Context, namespaces []string) ([]leftover, error) {
+	var found []leftover
+	var problems []error
+	add := func(l leftover, err error) {
+		if problems = append(problems, err); len(l.names) > 0 {
+			found = append(found, l)
+		}
+	}
+	add(j.conditions(ctx))
+	add(j.requests(ctx))
+	add(j.events(ctx))
+	for _, namespace := range namespaces {
+		for _, name := range []string{install.InfoName, "culvert-nodes"} {
+			add(single(ctx, j.Client.ConfigMaps(namespace), "ConfigMap", name, always))
+		}
+		add(single(ctx, j.Client.ConfigMaps(namespace), "ConfigMap", "yurt-tunnel-nodes", j.filledByServer))
+		if !j.KeepCA {
+			add(single(ctx, j.Client.Secrets(namespace), "Secret", caName, j.filledByServer))
+		}
+		add(single(ctx, j.Client.Leases(namespace), "Lease", leaseName, always))
+	}
+	return found, errors.Join(problems...)
+}
+
+func single[T any, P interface {
+	*T
+	metav1.Object
+}](ctx context.Context, resource api.Resource[T], kind, name string, ours func(metav1.Object) bool) (leftover, error) {
+	object, err := resource.Get(ctx, name)
+	if object == nil || !ours(P(object)) {
+		return leftover{}, err
+	}
+	return leftover{kind + " " + P(object).GetNamespace() + "/" + name, []string{name}, resource.Delete}, nil
+}
+
+func always(metav1.Object) bool { return true }
+
+// filledByServer spares a CA that the user brought or restored, and yurt-tunnel's own ConfigMap.
+func (j *Job) filledByServer(object metav1.Object) bool {
+	ours := len(object.GetManagedFields()) > 0
+	for _, writer := range object.GetManagedFields() {
+		if !strings.HasPrefix(writer.Manager, "culvert-") && writer.FieldsV1 != nil && strings.Contains(writer.FieldsV1.GetRawString(), `"f:data"`) {
+			ours = false
+		}
+	}
+	if !ours {
+		j.warn("keeping %s/%s, since its data is not the server's work", object.GetNamespace(), object.GetName())
+	}
+	return ours
+}
+
+func (j *Job) conditions(ctx context.Context) (leftover, error) {
+	l := leftover{remove: func(ctx context.Context, name string) error {
+		return j.Client.Nodes().PatchStatus(ctx, name, nodes.RemoveConnected)
+	}}
+	err := j.Client.Nodes().Each(ctx, api.Selection{}, func(node *corev1.Node) {
+		if nodes.Condition(node, nodes.Connected).Type != "" {
+			l.names = append(l.names, node.Name)
+		}
+	})
+	l.what = fmt.Sprintf("the condition %s from %s", nodes.Connected, terminal.Count(len(l.names), "node"))
+	return l, err
+}
+
+func (j *Job) requests(ctx context.Context) (l leftover, err error) {
+	for _, role := range []string{"agent", "server"} {
+		err = errors.Join(err, j.Client.CSRs().Each(ctx, api.Selection{Fields: "spec.signerName=" + install.SignerPrefix + role},
+			func(request *certificatesv1.CertificateSigningRequest) { l.names = append(l.names, request.Name) }))
+	}
+	l.what, l.remove = terminal.Count(len(l.names), "certificate request"), j.Client.CSRs().Delete
+	return l, err
+}
+
+func (j *Job) events(ctx context.Context) (l leftover, err error) {
+	events := j.Client.Events(metav1.NamespaceDefault)
+	for _, source := range []string{install.AgentName, install.ServerName} {
+		err = errors.Join(err, events.Each(ctx, api.Selection{Fields: "involvedObject.kind=Node,source=" + source},
+			func(event *corev1.Event) { l.names = append(l.names, event.Name) }))
+	}
+	l.what, l.remove = terminal.Count(len(l.names), "Event"), events.Delete
+	return l, err
+}

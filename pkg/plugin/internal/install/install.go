@@ -1,0 +1,152 @@
+// Package install finds Culvert in a cluster, and reads what its parts say.
+//
+// The settings come from the server's workload, so they are known while no server runs.
+package install
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"culvert.dev/culvert/pkg/internal/nodes"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/cmdline"
+)
+
+// The names that every installation uses.
+const (
+	DefaultNamespace = "culvert-system"
+	ServerName       = "culvert-server"
+	AgentName        = "culvert-agent"
+	InfoName         = "culvert-info"
+	// SignerPrefix, with "agent" or "server", names a signer.
+	SignerPrefix = "culvert.dev/"
+	// Label is on all that the chart makes, and on the server's ConfigMaps and Secret.
+	Label = "app.kubernetes.io/name=culvert"
+
+	serverLabels = Label + ",app.kubernetes.io/component=server"
+	agentLabels  = Label + ",app.kubernetes.io/component=agent"
+)
+
+// ErrNotInstalled means that there is no server workload where Find looked.
+var ErrNotInstalled = errors.New("there is no Culvert installation")
+
+// Installation is the chart's release.
+type Installation struct {
+	Namespace string
+	// OnHosts is true of a DaemonSet, and false of a Deployment.
+	OnHosts bool
+	// Server is the template of the server's pods.
+	Server corev1.PodTemplateSpec
+	Flags  cmdline.Flags
+	// EdgeSelectors are the texts of Edge.
+	EdgeSelectors []string
+	Edge          nodes.EdgeSelector
+
+	client *api.Client
+}
+
+// Find looks in a namespace, or in all if that is empty.
+func Find(ctx context.Context, client *api.Client, namespace string) (*Installation, error) {
+	found, err := servers(ctx, client, namespace)
+	if namespace == "" && apierrors.IsForbidden(err) {
+		if found, err = servers(ctx, client, DefaultNamespace); err != nil || len(found) == 0 {
+			return nil, fmt.Errorf("you may not search all namespaces for Culvert, so name its namespace with -n: %w", cmp.Or(err, errors.New("it is not "+DefaultNamespace)))
+		}
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case len(found) == 0 && namespace != "":
+		return nil, fmt.Errorf("%w in namespace %s", ErrNotInstalled, namespace)
+	case len(found) == 0:
+		return nil, fmt.Errorf("%w in this cluster", ErrNotInstalled)
+	}
+	in := found[0]
+	if other := slices.IndexFunc(found, func(i *Installation) bool { return i.Namespace != in.Namespace }); other >= 0 {
+		return nil, fmt.Errorf("namespaces %s and %s both have a %s; choose one with -n", in.Namespace, found[other].Namespace, ServerName)
+	}
+	in.client, in.Flags = client, cmdline.Of(&in.Server.Spec, "server")
+	if in.EdgeSelectors = in.Flags["edge-selector"]; len(in.EdgeSelectors) == 0 {
+		in.EdgeSelectors = []string{nodes.DefaultEdgeSelector}
+	}
+	if in.Edge, err = nodes.ParseEdgeSelector(in.EdgeSelectors...); err != nil {
+		return nil, fmt.Errorf("the server's --edge-selector is wrong: %w", err)
+	}
+	return in, nil
+}
+
+func servers(ctx context.Context, client *api.Client, namespace string) (found []*Installation, err error) {
+	selection := api.Selection{Labels: serverLabels, Fields: "metadata.name=" + ServerName}
+	err = client.DaemonSets(namespace).Each(ctx, selection, func(set *appsv1.DaemonSet) {
+		found = append(found, &Installation{Namespace: set.Namespace, OnHosts: true, Server: set.Spec.Template})
+	})
+	if err != nil {
+		return nil, err
+	}
+	err = client.Deployments(namespace).Each(ctx, selection, func(deployment *appsv1.Deployment) {
+		found = append(found, &Installation{Namespace: deployment.Namespace, Server: deployment.Spec.Template})
+	})
+	return found, err
+}
+
+// Intercepts reports whether the server catches connections by address.
+func (i *Installation) Intercepts() bool { return i.Flags.Bool("intercept", true) }
+
+// ServesEgress reports whether an apiserver's egress selector can point at the server.
+func (i *Installation) ServesEgress() bool {
+	return i.Flags.Value("connect-socket")+i.Flags.Value("grpc-socket")+i.Flags.Value("connect-tls-dir") != ""
+}
+
+// ImageTag returns the tag of the server's image.
+func (i *Installation) ImageTag() string {
+	image, _, _ := strings.Cut(i.Server.Spec.Containers[0].Image, "@")
+	_, tag, _ := strings.Cut(image[strings.LastIndex(image, "/")+1:], ":")
+	return cmp.Or(tag, "latest")
+}
+
+// ServerPods returns the server's pods in a namespace, even those that are stopping.
+func ServerPods(ctx context.Context, client *api.Client, namespace string) ([]*corev1.Pod, error) {
+	pods, err := client.Pods(namespace).List(ctx, api.Selection{Labels: serverLabels})
+	// Before Kubernetes 1.30 any kubelet can make a mirror pod with these labels.
+	pods = slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return pod.Annotations[corev1.MirrorPodAnnotationKey] != "" })
+	slices.SortFunc(pods, func(a, b *corev1.Pod) int { return strings.Compare(a.Spec.NodeName, b.Spec.NodeName) })
+	return pods, err
+}
+
+// AgentPods returns each node's newest agent pod, with only its name and status. node, if given, narrows them to its own.
+func (i *Installation) AgentPods(ctx context.Context, node string) (map[string]*corev1.Pod, error) {
+	selection := api.Selection{Labels: agentLabels}
+	if node != "" {
+		selection.Fields = "spec.nodeName=" + node
+	}
+	pods := map[string]*corev1.Pod{}
+	err := i.client.Pods(i.Namespace).Each(ctx, selection, func(pod *corev1.Pod) {
+		on := pod.Spec.NodeName
+		pod.Spec, pod.ManagedFields = corev1.PodSpec{}, nil
+		if other := pods[on]; other == nil || other.CreationTimestamp.Before(&pod.CreationTimestamp) {
+			pods[on] = pod
+		}
+	})
+	return pods, err
+}
+
+// Running reports whether a pod's containers all run, and are not about to stop.
+func Running(pod *corev1.Pod) bool {
+	return pod != nil && pod.DeletionTimestamp == nil && pod.Status.Phase == corev1.PodRunning &&
+		!slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.State.Running == nil })
+}
+
+// Ready reports whether a pod runs and passes its readiness probe.
+func Ready(pod *corev1.Pod) bool {
+	return Running(pod) && slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+	})
+}

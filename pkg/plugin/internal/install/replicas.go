@@ -1,0 +1,149 @@
+package install
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+
+	"culvert.dev/culvert/pkg/internal/overview"
+)
+
+const (
+	pageTimeout = 10 * time.Second
+	maxPage     = 64 << 20
+	askAtOnce   = 8
+)
+
+// Replica is one of the server's pods, and what it answered.
+type Replica struct {
+	Pod *corev1.Pod
+	// Err is why it gave no answer.
+	Err   error
+	State overview.Replica
+	Links []overview.Link
+}
+
+// Node names the replica's host.
+func (r *Replica) Node() string { return r.Pod.Spec.NodeName }
+
+// Question is what to ask each replica.
+type Question int
+
+// Questions may be combined.
+const (
+	// State has the replica look at its host, so it is not for polling.
+	State Question = 1 << iota
+	Links
+)
+
+// Replicas asks each of the server's pods that is not stopping.
+func (i *Installation) Replicas(ctx context.Context, question Question) ([]*Replica, error) {
+	pods, err := ServerPods(ctx, i.client, i.Namespace)
+	if err != nil {
+		return nil, err
+	}
+	var replicas []*Replica
+	var asking errgroup.Group
+	asking.SetLimit(askAtOnce)
+	for _, pod := range slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return pod.DeletionTimestamp != nil }) {
+		replica := &Replica{Pod: pod}
+		replicas = append(replicas, replica)
+		asking.Go(func() error {
+			if !Running(pod) {
+				replica.Err = errors.New("it is not running")
+			}
+			if replica.Err == nil && question&State != 0 {
+				replica.State, replica.Err = readPage[overview.Replica](ctx, i, pod, "replica")
+			}
+			if replica.Err == nil && question&Links != 0 {
+				replica.Links, replica.Err = readPage[[]overview.Link](ctx, i, pod, "links")
+			}
+			return nil
+		})
+	}
+	return replicas, errors.Join(asking.Wait(), ctx.Err())
+}
+
+// readPage goes by the apiserver's proxy, which needs no kubelet. Where a
+// firewall or allowedSources keeps that out, a port-forward gets in.
+func readPage[T any](ctx context.Context, i *Installation, pod *corev1.Pod, path string) (page T, err error) {
+	port := i.Flags.Port("metrics-port", overview.DefaultMetricsPort)
+	limited, cancel := context.WithTimeout(ctx, pageTimeout)
+	defer cancel()
+	body, err := i.client.Pods(pod.Namespace).Proxy(limited, fmt.Sprint(pod.Name, ":", port), path)
+	if err != nil {
+		var second error
+		if body, second = i.readForwarded(ctx, pod, port, path); second != nil {
+			return page, err
+		}
+	}
+	err = json.Unmarshal(body, &page)
+	return page, err
+}
+
+func (i *Installation) readForwarded(ctx context.Context, pod *corev1.Pod, port uint16, path string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, pageTimeout)
+	defer cancel()
+	forward, err := i.client.Forward(ctx, pod)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, forward.Close)
+	conn, err := forward.Open(port)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := fmt.Fprintf(conn, "GET /%s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n", path); err != nil {
+		return nil, err
+	}
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		return nil, err
+	}
+	if response.StatusCode != http.StatusOK {
+		return nil, errors.New(response.Status)
+	}
+	return io.ReadAll(io.LimitReader(response.Body, maxPage))
+}
+
+// MergeLinks gives one account of each edge node, or nil if no replica answered.
+func MergeLinks(replicas []*Replica) map[string]overview.Link {
+	var merged map[string]overview.Link
+	for _, replica := range replicas {
+		if replica.Err == nil && merged == nil {
+			merged = make(map[string]overview.Link, len(replica.Links))
+		}
+		for _, link := range replica.Links {
+			sum := merged[link.Node]
+			sum.Node = link.Node
+			// The holder knows best, and alone knows the figures.
+			if link.Linked && (!sum.Linked || link.Replica == replica.Node()) {
+				sum.Linked, sum.Replica, sum.RoundTripMillis, sum.Streams = true, link.Replica, link.RoundTripMillis, link.Streams
+			}
+			addHistory(&sum.History, link.History)
+			merged[link.Node] = sum
+		}
+	}
+	return merged
+}
+
+func addHistory(sum *overview.History, more overview.History) {
+	sum.Handshakes += more.Handshakes
+	sum.BytesToNode += more.BytesToNode
+	sum.BytesFromNode += more.BytesFromNode
+	if more.LastHandshake.After(sum.LastHandshake) {
+		sum.LastHandshake, sum.AgentVersion, sum.CertificateExpiry = more.LastHandshake, more.AgentVersion, more.CertificateExpiry
+	}
+	if more.LastLoss.After(sum.LastLoss) {
+		sum.LastLoss, sum.LastReason = more.LastLoss, more.LastReason
+	}
+}

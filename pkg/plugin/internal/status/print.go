@@ -1,0 +1,130 @@
+package status
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/duration"
+
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+const (
+	none        = "-"
+	shortReason = 50
+	linkColumn  = 2
+)
+
+// printer keeps its columns' widths, so that a watch's later rows line up.
+type printer struct {
+	*View
+	paint  func(terminal.Colour, string) string
+	widths []int
+}
+
+func newPrinter(v *View) *printer { return &printer{View: v, paint: terminal.Painter(v.Out)} }
+
+func (p *printer) tabular() bool { return p.Format == "" || p.Format == "wide" }
+
+func (p *printer) list(rows []row) error {
+	switch {
+	case !p.tabular():
+		return terminal.Encode(p.Out, p.Format, map[string][]row{"items": rows})
+	case len(rows) == 0:
+		_, err := fmt.Fprintln(p.Err, "No nodes found")
+		return err
+	}
+	return p.table(rows)
+}
+
+// stream prints one object for each row, as "kubectl get --watch" does.
+func (p *printer) stream(rows []row) error {
+	if p.tabular() {
+		return p.table(rows)
+	}
+	for _, r := range rows {
+		if p.Format == "yaml" {
+			fmt.Fprintln(p.Out, "---")
+		}
+		if err := terminal.Encode(p.Out, p.Format, r); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *printer) table(rows []row) error {
+	var lines [][]string
+	if p.widths == nil {
+		headers := p.columns([]string{"NAME", "ROUTE", "LINK", "REPLICA", "RTT", "STREAMS", "TO-NODE", "FROM-NODE", "RECONNECTS", "VERSION", "EXPIRES"},
+			"ADDRESS", "LINKED", "LAST-REASON")
+		if p.widths = make([]int, len(headers)); !p.NoHeaders {
+			lines = append(lines, headers)
+		}
+	}
+	for _, r := range rows {
+		lines = append(lines, p.cells(r))
+	}
+	for _, line := range lines {
+		for i, cell := range line {
+			p.widths[i] = max(p.widths[i], len(cell))
+		}
+	}
+	colours := map[string]terminal.Colour{up: terminal.Green, down: terminal.Red, unknown: terminal.Yellow}
+	var text strings.Builder
+	for _, line := range lines {
+		for i, cell := range line[:len(line)-1] {
+			padding := strings.Repeat(" ", p.widths[i]-len(cell)+3)
+			if colour, ok := colours[cell]; ok && i == linkColumn {
+				cell = p.paint(colour, cell)
+			}
+			text.WriteString(cell + padding)
+		}
+		text.WriteString(line[len(line)-1] + "\n")
+	}
+	_, err := fmt.Fprint(p.Out, text.String())
+	return err
+}
+
+func (p *printer) columns(always []string, address, linked, reason string) []string {
+	if p.Format == "wide" {
+		return append(always, address, linked, reason)
+	}
+	return append(always, terminal.Shorten(reason, shortReason))
+}
+
+func (p *printer) cells(r row) []string {
+	figures := slices.Repeat([]string{none}, 5)
+	roundTrip, linked, expires := none, none, none
+	if r.RoundTripMillis > 0 {
+		roundTrip = fmt.Sprintf("%.1fms", r.RoundTripMillis)
+	}
+	if r.Link == up || r.Link == down {
+		figures = []string{roundTrip, strconv.Itoa(r.Streams), size(r.BytesToNode), size(r.BytesFromNode), strconv.Itoa(r.Reconnects)}
+	}
+	if !r.LinkedSince.IsZero() {
+		linked = duration.HumanDuration(max(time.Since(r.LinkedSince), 0))
+	}
+	if left := time.Until(r.CertificateExpiry); left > 0 {
+		expires = duration.HumanDuration(left)
+	} else if !r.CertificateExpiry.IsZero() {
+		expires = "expired"
+	}
+	always := slices.Concat([]string{r.Name, r.Route, cmp.Or(r.Link, none), cmp.Or(r.Replica, none)}, figures, []string{cmp.Or(r.AgentVersion, none), expires})
+	return p.columns(always, cmp.Or(r.Address, none), linked, cmp.Or(r.LastReason, none))
+}
+
+func size(bytes int64) string {
+	if bytes < 1024 {
+		return strconv.FormatInt(bytes, 10)
+	}
+	value, unit := float64(bytes)/1024, 0
+	for ; value >= 1024; unit++ {
+		value /= 1024
+	}
+	return fmt.Sprintf("%.1f%ci", value, "KMGTPE"[unit])
+}

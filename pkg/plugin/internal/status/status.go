@@ -1,0 +1,157 @@
+// Package status shows each node's route and link.
+package status
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"culvert.dev/culvert/pkg/internal/nodes"
+	"culvert.dev/culvert/pkg/internal/overview"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+// The routes, and the states of a link.
+const (
+	tunnel, direct    = "tunnel", "direct"
+	up, down, unknown = "Up", "Down", "Unknown"
+)
+
+// row is one node. Scripts read its JSON, so fields are added and never changed.
+type row struct {
+	Name              string    `json:"name"`
+	Route             string    `json:"route"`
+	Address           string    `json:"address,omitempty"`
+	Link              string    `json:"link,omitempty"`
+	Replica           string    `json:"replica,omitempty"`
+	LinkedSince       time.Time `json:"linkedSince,omitzero"`
+	RoundTripMillis   float64   `json:"roundTripMillis,omitempty"`
+	Streams           int       `json:"streams"`
+	BytesToNode       int64     `json:"bytesToNode"`
+	BytesFromNode     int64     `json:"bytesFromNode"`
+	Reconnects        int       `json:"reconnects"`
+	LastReason        string    `json:"lastReason,omitempty"`
+	AgentVersion      string    `json:"agentVersion,omitempty"`
+	CertificateExpiry time.Time `json:"certificateExpiry,omitzero"`
+}
+
+// View is what the user asked to see.
+type View struct {
+	Client  *api.Client
+	Culvert *install.Installation
+	// Names and Selector narrow the nodes.
+	Names    []string
+	Selector string
+	// Format is "", "wide", "json" or "yaml".
+	Format    string
+	NoHeaders bool
+	Out, Err  io.Writer
+
+	warned map[string]bool
+}
+
+// Show prints the nodes once.
+func (v *View) Show(ctx context.Context) error {
+	selected, err := v.nodes(ctx)
+	if err != nil {
+		return err
+	}
+	rows, err := v.rows(ctx, selected)
+	if err != nil {
+		return err
+	}
+	return newPrinter(v).list(rows)
+}
+
+func (v *View) nodes(ctx context.Context) ([]*corev1.Node, error) {
+	if len(v.Names) == 0 {
+		return v.Client.ListNodes(ctx, v.Selector)
+	}
+	var named []*corev1.Node
+	for _, name := range v.Names {
+		node, err := v.Client.Nodes().Get(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		if node == nil {
+			return nil, fmt.Errorf("no node is named %q; see kubectl get nodes", name)
+		}
+		named = append(named, node)
+	}
+	return named, nil
+}
+
+func (v *View) rows(ctx context.Context, selected []*corev1.Node) ([]row, error) {
+	replicas, err := v.Culvert.Replicas(ctx, install.Links)
+	if err != nil {
+		return nil, err
+	}
+	var problems []error
+	for _, replica := range replicas {
+		if replica.Err != nil {
+			problems = append(problems, fmt.Errorf("the server on %s gave no answer: %w", replica.Node(), replica.Err))
+		}
+	}
+	links := install.MergeLinks(replicas)
+	if links == nil {
+		problems = append(problems, errors.New(`no server answered, so no link is known; run "kubectl culvert check"`))
+	}
+	rows := make([]row, len(selected))
+	for i, node := range selected {
+		rows[i] = describe(node, v.Culvert.Edge, links)
+	}
+	if slices.ContainsFunc(rows, func(r row) bool { return r.Link == down }) {
+		complaints, err := v.Culvert.Complaints(ctx, links)
+		if err != nil {
+			problems = append(problems, err)
+		}
+		for i, r := range rows {
+			if complaint, ok := complaints[r.Name]; ok && r.Link == down {
+				rows[i].LastReason = terminal.Line(complaint.Message)
+			}
+		}
+	}
+	v.warn(problems...)
+	return rows, nil
+}
+
+// warn prints the problems that it was not given last time.
+func (v *View) warn(problems ...error) {
+	standing := map[string]bool{}
+	for _, problem := range problems {
+		text := terminal.Line(problem.Error())
+		if standing[text] = true; !v.warned[text] {
+			fmt.Fprintln(v.Err, "Warning:", text)
+		}
+	}
+	v.warned = standing
+}
+
+func describe(node *corev1.Node, edge nodes.EdgeSelector, links map[string]overview.Link) row {
+	described := nodes.Describe(node, edge)
+	r := row{Name: node.Name, Route: direct}
+	if len(described.Addresses) > 0 {
+		r.Address = described.Addresses[0].WithZone("").String()
+	}
+	if !described.Edge {
+		return r
+	}
+	link := links[node.Name]
+	r.Route, r.Link = tunnel, down
+	if links == nil {
+		r.Link = unknown
+	} else if link.Linked {
+		r.Link, r.Replica, r.LinkedSince = up, terminal.Line(link.Replica), link.LastHandshake.UTC().Truncate(time.Second)
+	}
+	r.RoundTripMillis, r.Streams, r.BytesToNode, r.BytesFromNode = link.RoundTripMillis, link.Streams, link.BytesToNode, link.BytesFromNode
+	r.Reconnects, r.LastReason = max(link.Handshakes-1, 0), terminal.Line(link.LastReason)
+	r.AgentVersion, r.CertificateExpiry = terminal.Line(link.AgentVersion), link.CertificateExpiry
+	return r
+}

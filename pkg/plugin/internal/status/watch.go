@@ -1,0 +1,69 @@
+package status
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+const (
+	pollPause = time.Second
+	// pausePerNode slows the polling of a large fleet: at 10,000 nodes, to 10 s.
+	pausePerNode = time.Millisecond
+	// pollsPerList spares the apiserver: Nodes are bulky, and seldom come or go.
+	pollsPerList = 10
+)
+
+// Watch prints the nodes, and then each whose state changes, until ctx ends.
+// After the first list it outlasts failures, and warns of them.
+func (v *View) Watch(ctx context.Context) error {
+	selected, err := v.nodes(ctx)
+	if err != nil {
+		return err
+	}
+	out, shown := newPrinter(v), map[string]state{}
+	for poll := 1; ; poll++ {
+		began := time.Now()
+		rows, err := v.rows(ctx, selected)
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case err != nil && poll == 1:
+			return err
+		case err != nil:
+			v.warn(err)
+		default:
+			if err := out.stream(changed(rows, shown)); err != nil {
+				return err
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(max(pollPause, time.Duration(len(selected))*pausePerNode, min(4*time.Since(began), 10*time.Second))):
+		}
+		if poll%pollsPerList != 0 {
+			continue
+		}
+		if fresh, err := v.nodes(ctx); err == nil {
+			selected = fresh
+		} else if ctx.Err() == nil {
+			v.warn(err)
+		}
+	}
+}
+
+// state leaves out the figures that change all the time.
+type state struct {
+	route, link, replica, reason, version string
+	reconnects                            int
+}
+
+// changed returns the rows that differ from what was shown, and notes them as shown.
+func changed(rows []row, shown map[string]state) []row {
+	return slices.DeleteFunc(rows, func(r row) bool {
+		before, now := shown[r.Name], state{r.Route, r.Link, r.Replica, r.LastReason, r.AgentVersion, r.Reconnects}
+		shown[r.Name] = now
+		return before == now
+	})
+}

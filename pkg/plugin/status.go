@@ -1,0 +1,56 @@
+package plugin
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"culvert.dev/culvert/pkg/plugin/internal/status"
+)
+
+func (p *plugin) statusCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "status [NODE...]",
+		Short: "List the nodes with their routes and links",
+		Long:  "List the nodes with their routes and links. Bytes and reconnects count from when each server started.",
+		Example: `  # List all nodes
+  kubectl culvert status
+
+  # List one site's, with addresses and whole reasons
+  kubectl culvert status -l site=berlin -o wide
+
+  # Add a line whenever a link changes
+  kubectl culvert status --watch`,
+		ValidArgsFunction: p.completeNodes(math.MaxInt),
+	}
+	view := &status.View{Out: p.Out, Err: p.ErrOut}
+	output := addFormat(command, "wide", "json", "yaml")
+	watch := command.Flags().BoolP("watch", "w", false, "After the list, print each node whose link changes")
+	command.Flags().StringVarP(&view.Selector, "selector", "l", "", "List only the nodes with these labels, such as site=berlin")
+	command.Flags().BoolVar(&view.NoHeaders, "no-headers", false, "Leave out the table's first line")
+	command.RunE = func(command *cobra.Command, args []string) (err error) {
+		if _, err := labels.Parse(view.Selector); err != nil {
+			return fmt.Errorf("--selector: %w", err)
+		}
+		if view.Selector != "" && len(args) > 0 {
+			return errors.New("give either names of nodes or --selector")
+		}
+		view.Format, view.Names = output.chosen, make([]string, len(args))
+		for i, arg := range args {
+			if view.Names[i], err = nodeName(arg); err != nil {
+				return err
+			}
+		}
+		if view.Client, view.Culvert, err = p.find(command.Context()); err != nil {
+			return err
+		}
+		if *watch {
+			return view.Watch(command.Context())
+		}
+		return view.Show(command.Context())
+	}
+	return command
+}
