@@ -24,6 +24,8 @@ type APIServer struct {
 	Flags []string
 	// DNS becomes the pod's dnsConfig, with dnsPolicy None, and makes it dial kubelets by Hostname.
 	DNS *corev1.PodDNSConfig
+	// HostnameFirst makes it dial kubelets by Hostname even without DNS.
+	HostnameFirst bool
 	// SkipKubeletVerification leaves out --kubelet-certificate-authority.
 	SkipKubeletVerification bool
 }
@@ -31,7 +33,7 @@ type APIServer struct {
 // APIServerFlags returns the command line of an apiserver, less its name.
 func (l *Lab) APIServerFlags(a APIServer) []string {
 	addressTypes := "InternalIP,ExternalIP,Hostname"
-	if a.DNS != nil {
+	if a.DNS != nil || a.HostnameFirst {
 		addressTypes = "Hostname,InternalIP,ExternalIP"
 	}
 	flags := []string{

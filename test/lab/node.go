@@ -113,6 +113,11 @@ func (n *Node) SetAddress(ctx context.Context, next netip.Addr) error {
 	})
 }
 
+// RestartKubelet starts the node's kubelet, in place of any that runs.
+func (n *Node) RestartKubelet(ctx context.Context) error {
+	return errors.Join(n.Stop(ctx, "kubelet"), n.startKubelet())
+}
+
 // Label sets labels on a Node object.
 func (l *Lab) Label(ctx context.Context, node string, labels map[string]string) error {
 	patch, err := json.Marshal(metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{Labels: labels}})

@@ -70,7 +70,10 @@ func (f *facts) judgeDNS(v *verdict) string {
 	return fmt.Sprintf("Service %s answers at %s", dnsService, f.dnsAddress())
 }
 
-var dialledAddress = regexp.MustCompile(`dial tcp \[?([0-9a-f.:]+?)\]?:\d+: `)
+var (
+	dialledAddress   = regexp.MustCompile(`dial tcp \[?([0-9a-f.:]+?)\]?:\d+: `)
+	otherCertificate = regexp.MustCompile(`certificate is valid for ([^, ]+),`)
+)
 
 // judgeShadows finds the edge nodes whose names lead elsewhere before DNS is asked.
 func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
@@ -87,6 +90,8 @@ func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 			}
 			if match := dialledAddress.FindStringSubmatch(err.Error()); match != nil && !slices.Contains(tunnel, match[1]) {
 				shadows[node] = shadow{"the apiserver finds its name at " + match[1] + ", as from a line in its host's /etc/hosts", removeLine}
+			} else if match := otherCertificate.FindStringSubmatch(err.Error()); match != nil && f.table.Named(match[1]) != nil && f.table.Named(match[1]).Name != node {
+				shadows[node] = shadow{"its name leads the apiserver to the kubelet of " + match[1] + ", as by a line in its host's /etc/hosts", removeLine}
 			}
 		}
 	}
@@ -107,7 +112,8 @@ func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 
 	for _, node := range slices.Sorted(maps.Keys(shadows)) {
 		// With its settings unseen, the apiserver may well dial by address.
-		if failing := f.requests[node] != nil; f.isEdge(node) && f.inScope(node) && (failing || len(resolving) > 0) {
+		err := f.requests[node]
+		if failing := err != nil && !fromCulvert(err) && classify(err) != lookupFailed; f.isEdge(node) && f.inScope(node) && (failing || len(resolving) > 0) {
 			v.warnUnless(failing, v.fail)("ShadowedName", node, shadows[node].source+", which wins over Culvert's DNS", shadows[node].fix)
 		}
 	}

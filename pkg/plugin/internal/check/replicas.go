@@ -55,12 +55,8 @@ func (f *facts) judgeReplicas(v *verdict) string {
 
 func (f *facts) judgeBareHost(v *verdict, host *corev1.Node) {
 	// By name, an apiserver can use another host's replica.
-	needed := len(f.replicas) == 0 || f.culvert.Intercepts() || f.culvert.ServesEgress()
-	for _, a := range f.apiservers {
-		if a.Node == host.Name && a.Resolves() {
-			needed = len(f.replicas) == 0
-		}
-	}
+	byName := slices.ContainsFunc(f.apiservers, func(a apiserver.Settings) bool { return a.Node == host.Name && a.Resolves() })
+	needed := len(f.replicas) == 0 || !byName && (f.culvert.Intercepts() || f.culvert.ServesEgress())
 	cause, fix := f.whyNoPod(&f.culvert.Server.Spec, "server", host)
 	v.warnUnless(needed, v.failHost)("NoReplica", host.Name, "this control-plane host has no replica of the server: "+cause, fix)
 }
@@ -76,7 +72,7 @@ func (f *facts) judgeReplica(v *verdict, replica *install.Replica, serving []str
 		v.warnUnless(!install.Ready(replica.Pod), v.failHost)("ReplicaSilent", host, fmt.Sprintf("the server gave no answer: %v", replica.Err),
 			"check that its host is up, and that you may get pods/proxy in namespace "+f.culvert.Namespace)
 	case replica.State.Problem != "":
-		v.failHost("ReplicaNotReady", host, "the server is not ready: "+replica.State.Problem, "see the findings below, and "+logs)
+		v.failHost("ReplicaNotReady", host, "the server is not ready: "+replica.State.Problem, "mend what it waits for, which a finding below may name; see "+logs)
 	case len(strangers) > 0:
 		v.failHost("ReplicasApart", host, "the server has no link to the one on "+route.Enumerate(strangers)+", and cannot reach the agents there",
 			"open the link port, server.listen.link, between the servers' hosts; see "+logs)

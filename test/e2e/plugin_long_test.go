@@ -1,0 +1,185 @@
+//go:build e2e && long
+
+package e2e
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+// TestLongDiagnosis plants faults, several at once where they are independent.
+// Restarts take most of its time, so each stage builds on the one before.
+func TestLongDiagnosis(t *testing.T) {
+	begin(t)
+	restoreRelease(t)
+	byName(t)
+	awaitCheck(t)
+	runPlugin(t, "check")
+	t.Run("faults of nodes, and the condition's timing", testNodeFaults)
+
+	eventually(t, "edge-c's condition", conditionIs(t, lab.EdgeC, "True Linked"))
+	untouched := connectedCondition(t, lab.EdgeC)
+	plantInstallationFaults(t)
+	plantAPIServerFaults(t)
+	plantEgressFaults(t)
+	if now := connectedCondition(t, lab.EdgeC); !now.LastHeartbeatTime.Equal(&untouched.LastHeartbeatTime) {
+		t.Errorf("restarts of the server, the agent and the apiserver rewrote the condition: %+v, then %+v", untouched, now)
+	}
+	t.Run("cleanup, and another namespace", testCleanup)
+}
+
+func testNodeFaults(t *testing.T) {
+	eventually(t, "the condition", conditionIs(t, lab.EdgeA, "True Linked"))
+	site := cluster.Site(lab.EdgeA).Host
+	lost := dropLinkPackets(t, lab.EdgeA)
+
+	t.Run("a missing label, a stopped kubelet and another tunnel's rule", func(t *testing.T) {
+		unlabel(t, lab.EdgeB, lab.EdgeLabel)
+		undo(t, cluster.Node(lab.EdgeC).RestartKubelet)
+		check(t, cluster.Node(lab.EdgeC).Stop(t.Context(), "kubelet"))
+		shell(t, lab.Cloud1, `iptables -t nat -N TUNNEL-PORT; iptables -t nat -I OUTPUT -p tcp -m comment --comment 'edge tunnel'\''s $port' -j TUNNEL-PORT`)
+		undo(t, func(ctx context.Context) error {
+			_, err := cluster.Node(lab.Cloud1).Run(ctx, "iptables", "-t", "nat", "-X", "TUNNEL-PORT")
+			return err
+		})
+		rival := fault{"ForeignRule", lab.Cloud1, []string{"TUNNEL-PORT"}}
+		report := awaitCheckBeside(t, lab.EdgeA, rival,
+			fault{"NotLabelled", lab.EdgeB, []string{"kubectl label --overwrite node edge-b " + lab.EdgeLabel + "=true"}},
+			fault{"KubeletDown", lab.EdgeC, []string{"connection refused", "start kubelet"}})
+		found, _ := report.find(rival)
+		_, command, _ := strings.Cut(found.Fix, ": ")
+		shell(t, lab.Cloud1, command) // The chain can go only if this took the rule away.
+	})
+
+	eventually(t, "the condition to turn false", conditionIs(t, lab.EdgeA, "False LinkLost"))
+	inTime(t, time.Minute, "from a silent loss to a false condition", time.Since(lost))
+	awaitCheck(t, fault{"CannotDial", lab.EdgeA, []string{"firewall", "10.0.0.10:10262", "i/o timeout", "server.address"}})
+	check(t, contains(kubectl(t, "describe", "node", lab.EdgeA), "CulvertAgentCannotDial", "LinkLost"))
+	if row := statusRows(t)[lab.EdgeA]; row.Link != "Down" || !strings.Contains(row.LastReason, "i/o timeout") {
+		t.Errorf("status gives %+v", row)
+	}
+
+	// A new agent does not sit out the old one's back-off, so its start is its return.
+	check(t, site.Heal(t.Context()))
+	replacePod(t, agent, lab.EdgeA)
+	within(t, 10*time.Second, "from the agent's return to a true condition", conditionIs(t, lab.EdgeA, "True Linked"))
+}
+
+// plantInstallationFaults leaves the egress sockets on, and a line in the control plane's /etc/hosts.
+func plantInstallationFaults(t *testing.T) {
+	addHostsEntry(t, lab.Cloud1, "10.0.0.77 edge-a")
+	kubectl(t, "taint", "node", lab.EdgeB, "site=closed:NoSchedule")
+	untaint := func(ctx context.Context) error {
+		_, err := cluster.Client.CoreV1().Nodes().Patch(ctx, lab.EdgeB, "application/merge-patch+json", []byte(`{"spec": {"taints": null}}`), metav1.PatchOptions{})
+		return err
+	}
+	undo(t, untaint)
+	old := awaitPod(t, server, lab.Cloud1, running)
+	upgradeNoWait(t, "--set", "certificates.approval=manual,egress.enabled=true,agent.tolerations[0].key=other,agent.tolerations[0].operator=Exists",
+		"--set", fmt.Sprintf(`server.nodeSelector.kubernetes\.io/hostname=%s,ports.connect={%d}`, lab.Cloud1, shellPort))
+	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
+	awaitPod(t, server, lab.Cloud1, func(pod *corev1.Pod) bool { return pod.UID != old.UID && running(pod) })
+
+	// No server works now, so this is also the test of check while Culvert is down.
+	awaitCheck(t,
+		fault{"NoReplica", lab.Cloud2, []string{"server.nodeSelector"}},
+		fault{"ReplicaNotReady", lab.Cloud1, []string{"CSR"}},
+		fault{"NoAgentPod", lab.EdgeB, []string{"site=closed:NoSchedule", "agent.tolerations"}},
+		fault{"CSRPending", lab.Cloud1, []string{"kubectl certificate approve csr/"}},
+		fault{"CSRPending", lab.EdgeA, nil},
+		fault{"CSRPending", lab.EdgeC, nil})
+	check(t, errors.Join(untaint(t.Context()), cluster.Unlabel(t.Context(), lab.Cloud2, lab.ControlPlaneLabel)))
+	eventually(t, "check's own commands to get every agent linked", func() error {
+		report, err := tryCheck(t)
+		for _, f := range report.Findings {
+			if f.Reason == "CSRPending" {
+				kubectl(t, strings.Fields(f.Fix)[1:]...)
+			}
+		}
+		return errors.Join(err, checkLinked(t.Context()))
+	})
+}
+
+func plantAPIServerFaults(t *testing.T) {
+	// The server has a copy of the first line. Only the failed request can tell of this one.
+	addHostsEntry(t, lab.Cloud1, "10.0.0.11 edge-b\n10.0.0.78 edge-c")
+	byName(t)
+	awaitCheck(t,
+		fault{"ShadowedName", lab.EdgeA, []string{"/etc/hosts on cloud-1", "10.0.0.77"}},
+		fault{"ShadowedName", lab.EdgeB, []string{"/etc/hosts", "cloud-2"}},
+		fault{"ShadowedName", lab.EdgeC, []string{"/etc/hosts", "10.0.0.78"}})
+	check(t, os.WriteFile(cluster.Node(lab.Cloud1).Path("hosts"), []byte(lab.DefaultHostsFile), 0o644))
+
+	current := serviceIP(t, "culvert-dns").String()
+	useAPIServer(t, lab.APIServer{HostnameFirst: true})
+	awaitCheck(t, fault{"NoDNSConfig", lab.Cloud1, []string{"InternalIP first", current}})
+
+	const stale = "10.96.0.254"
+	useAPIServer(t, lab.APIServer{DNS: &corev1.PodDNSConfig{Nameservers: []string{stale}, Options: []corev1.PodDNSConfigOption{{Name: "timeout", Value: new("1")}}}})
+	awaitCheck(t, fault{"StaleNameserver", lab.Cloud1, []string{stale, "put " + current + " first"}})
+	check(t, contains(runPlugin(t, "cleanup", "--dry-run"), "still points at Culvert", stale))
+}
+
+func plantEgressFaults(t *testing.T) {
+	useAPIServer(t, lab.APIServer{HostnameFirst: true, Flags: []string{"--egress-selector-config-file=" + labFile(t, shipped(t, "config/egress/connect-socket.yaml"))}})
+	t.Run("a webhook that fails closed", func(t *testing.T) {
+		addWebhook(t)
+		awaitCheck(t)
+		kubectl(t, "patch", "validatingwebhookconfiguration", "gate", "--type=json", `--patch=[{"op": "remove", "path": "/webhooks/0/namespaceSelector"}]`)
+		awaitCheck(t, fault{"WebhookLockout", "", []string{"gate.example.com", "namespaceSelector", lab.Namespace}})
+	})
+	t.Run("the egress selector does not serve connect's ports", func(t *testing.T) {
+		_, _, err := tryPlugin(t, "connect", lab.EdgeA, fmt.Sprint(shellPort))
+		check(t, failsWith(err, "connection refused")) // So the port is listed for it.
+		conn, err := net.Dial("unix", cluster.Node(lab.Cloud1).File("/run/culvert/connect.sock"))
+		check(t, err)
+		answer, err := askConnect(conn, fmt.Sprint(lab.EdgeA, ":", shellPort))
+		check(t, errors.Join(err, contains(answer, "422 ")))
+	})
+}
+
+// testCleanup begins with an apiserver whose egress selector points at Culvert.
+func testCleanup(t *testing.T) {
+	uninstall := func(ctx context.Context, namespace string) error {
+		_, err := lab.Output(cluster.Helm(ctx, "uninstall", lab.Release, "--ignore-not-found", "--namespace", namespace))
+		return err
+	}
+	leftovers := func() string {
+		return kubectl(t, "get", "csr,secrets,configmaps,leases", "-A", "-o", "name") + kubectl(t, "get", "events", "-o", "jsonpath={..source.component}") +
+			kubectl(t, "get", "nodes", "-o", "jsonpath={..conditions[*].type}")
+	}
+	check(t, uninstall(t.Context(), lab.Namespace))
+	check(t, contains(runPlugin(t, "cleanup", "--keep-ca"), "still points at Culvert", "CulvertConnected from 3 nodes", "certificate requests", "Event"))
+	check(t, contains(runPlugin(t, "cleanup"), "Removed Secret culvert-system/culvert-ca"))
+	if left := leftovers(); strings.Contains(strings.ToLower(left), "culvert") || contains(left, "Ready", "kubelet") != nil {
+		t.Errorf("cleanup left too much or too little:\n%s", left)
+	}
+	check(t, contains(runPlugin(t, "cleanup"), "Nothing to remove"))
+	awaitCheck(t, fault{"NotInstalled", "", nil})
+
+	const elsewhere = "tunnel"
+	undo(t, func(ctx context.Context) error {
+		return errors.Join(uninstall(ctx, elsewhere), cluster.Client.CoreV1().Namespaces().Delete(ctx, elsewhere, metav1.DeleteOptions{}))
+	})
+	root, err := lab.RepositoryRoot()
+	check(t, err)
+	// With its metrics port moved and its selector mistyped.
+	_, err = lab.Output(cluster.Helm(t.Context(), "install", lab.Release, root+"/charts/culvert", "--namespace", elsewhere, "--create-namespace",
+		"--set", "egress.enabled=true,server.listen.metrics=11265,edgeSelector=openyurt.io/is-edge-worker=yes"))
+	check(t, err)
+	unlabelled := func(node string) fault { return fault{"NotLabelled", node, []string{"is-edge-worker=yes"}} }
+	awaitCheck(t, fault{"NoEdgeNodes", "", []string{"is-edge-worker=yes", "edgeSelector"}}, unlabelled(lab.EdgeA), unlabelled(lab.EdgeB), unlabelled(lab.EdgeC))
+	check(t, uninstall(t.Context(), elsewhere))
+	check(t, contains(runPlugin(t, "cleanup"), "Removed Secret tunnel/culvert-ca", "Removed Lease tunnel/culvert-leader"))
+}
