@@ -53,10 +53,10 @@ func testNodeFaults(t *testing.T) {
 			_, err := cluster.Node(lab.Cloud1).Run(ctx, "iptables", "-t", "nat", "-X", "TUNNEL-PORT")
 			return err
 		})
-		rival := fault{"ForeignRule", lab.Cloud1, []string{"TUNNEL-PORT"}}
+		rival := plantedFault{"ForeignRule", lab.Cloud1, []string{"TUNNEL-PORT"}}
 		report := awaitCheckBeside(t, lab.EdgeA, rival,
-			fault{"NotLabelled", lab.EdgeB, []string{"kubectl label --overwrite node edge-b " + lab.EdgeLabel + "=true"}},
-			fault{"KubeletDown", lab.EdgeC, []string{"connection refused", "start kubelet"}})
+			plantedFault{"NotLabelled", lab.EdgeB, []string{"kubectl label --overwrite node edge-b " + lab.EdgeLabel + "=true"}},
+			plantedFault{"KubeletDown", lab.EdgeC, []string{"connection refused", "start kubelet"}})
 		found, _ := report.find(rival)
 		_, command, _ := strings.Cut(found.Fix, ": ")
 		shell(t, lab.Cloud1, command) // The chain can go only if this took the rule away.
@@ -64,7 +64,7 @@ func testNodeFaults(t *testing.T) {
 
 	eventually(t, "the condition to turn false", conditionIs(t, lab.EdgeA, "False LinkLost"))
 	inTime(t, time.Minute, "from a silent loss to a false condition", time.Since(lost))
-	awaitCheck(t, fault{"CannotDial", lab.EdgeA, []string{"firewall", "10.0.0.10:10262", "i/o timeout", "server.address"}})
+	awaitCheck(t, plantedFault{"CannotDial", lab.EdgeA, []string{"firewall", "10.0.0.10:10262", "i/o timeout", "server.address"}})
 	check(t, contains(kubectl(t, "describe", "node", lab.EdgeA), "CulvertAgentCannotDial", "LinkLost"))
 	if row := statusRows(t)[lab.EdgeA]; row.Link != "Down" || !strings.Contains(row.LastReason, "i/o timeout") {
 		t.Errorf("status gives %+v", row)
@@ -93,12 +93,12 @@ func plantInstallationFaults(t *testing.T) {
 
 	// No server works now, so this is also the test of check while Culvert is down.
 	awaitCheck(t,
-		fault{"NoReplica", lab.Cloud2, []string{"server.nodeSelector"}},
-		fault{"ReplicaNotReady", lab.Cloud1, []string{"CSR"}},
-		fault{"NoAgentPod", lab.EdgeB, []string{"site=closed:NoSchedule", "agent.tolerations"}},
-		fault{"CSRPending", lab.Cloud1, []string{"kubectl certificate approve csr/"}},
-		fault{"CSRPending", lab.EdgeA, nil},
-		fault{"CSRPending", lab.EdgeC, nil})
+		plantedFault{"NoReplica", lab.Cloud2, []string{"server.nodeSelector"}},
+		plantedFault{"ReplicaNotReady", lab.Cloud1, []string{"CSR"}},
+		plantedFault{"NoAgentPod", lab.EdgeB, []string{"site=closed:NoSchedule", "agent.tolerations"}},
+		plantedFault{"CSRPending", lab.Cloud1, []string{"kubectl certificate approve csr/"}},
+		plantedFault{"CSRPending", lab.EdgeA, nil},
+		plantedFault{"CSRPending", lab.EdgeC, nil})
 	check(t, errors.Join(untaint(t.Context()), cluster.Unlabel(t.Context(), lab.Cloud2, lab.ControlPlaneLabel)))
 	eventually(t, "check's own commands to get every agent linked", func() error {
 		report, err := tryCheck(t)
@@ -116,18 +116,18 @@ func plantAPIServerFaults(t *testing.T) {
 	addHostsEntry(t, lab.Cloud1, "10.0.0.11 edge-b\n10.0.0.78 edge-c")
 	byName(t)
 	awaitCheck(t,
-		fault{"ShadowedName", lab.EdgeA, []string{"/etc/hosts on cloud-1", "10.0.0.77"}},
-		fault{"ShadowedName", lab.EdgeB, []string{"/etc/hosts", "cloud-2"}},
-		fault{"ShadowedName", lab.EdgeC, []string{"/etc/hosts", "10.0.0.78"}})
+		plantedFault{"ShadowedName", lab.EdgeA, []string{"/etc/hosts on cloud-1", "10.0.0.77"}},
+		plantedFault{"ShadowedName", lab.EdgeB, []string{"/etc/hosts", "cloud-2"}},
+		plantedFault{"ShadowedName", lab.EdgeC, []string{"/etc/hosts", "10.0.0.78"}})
 	check(t, os.WriteFile(cluster.Node(lab.Cloud1).Path("hosts"), []byte(lab.DefaultHostsFile), 0o644))
 
 	current := serviceIP(t, "culvert-dns").String()
 	useAPIServer(t, lab.APIServer{HostnameFirst: true})
-	awaitCheck(t, fault{"NoDNSConfig", lab.Cloud1, []string{"InternalIP first", current}})
+	awaitCheck(t, plantedFault{"NoDNSConfig", lab.Cloud1, []string{"InternalIP first", current}})
 
 	const stale = "10.96.0.254"
 	useAPIServer(t, lab.APIServer{DNS: &corev1.PodDNSConfig{Nameservers: []string{stale}, Options: []corev1.PodDNSConfigOption{{Name: "timeout", Value: new("1")}}}})
-	awaitCheck(t, fault{"StaleNameserver", lab.Cloud1, []string{stale, "put " + current + " first"}})
+	awaitCheck(t, plantedFault{"StaleNameserver", lab.Cloud1, []string{stale, "put " + current + " first"}})
 	check(t, contains(runPlugin(t, "cleanup", "--dry-run"), "still points at Culvert", stale))
 }
 
@@ -137,7 +137,7 @@ func plantEgressFaults(t *testing.T) {
 		addWebhook(t)
 		awaitCheck(t)
 		kubectl(t, "patch", "validatingwebhookconfiguration", "gate", "--type=json", `--patch=[{"op": "remove", "path": "/webhooks/0/namespaceSelector"}]`)
-		awaitCheck(t, fault{"WebhookLockout", "", []string{"gate.example.com", "namespaceSelector", lab.Namespace}})
+		awaitCheck(t, plantedFault{"WebhookLockout", "", []string{"gate.example.com", "namespaceSelector", lab.Namespace}})
 	})
 	t.Run("the egress selector does not serve connect's ports", func(t *testing.T) {
 		_, _, err := tryPlugin(t, "connect", lab.EdgeA, fmt.Sprint(shellPort))
@@ -166,7 +166,7 @@ func testCleanup(t *testing.T) {
 		t.Errorf("cleanup left too much or too little:\n%s", left)
 	}
 	check(t, contains(runPlugin(t, "cleanup"), "Nothing to remove"))
-	awaitCheck(t, fault{"NotInstalled", "", nil})
+	awaitCheck(t, plantedFault{"NotInstalled", "", nil})
 
 	const elsewhere = "tunnel"
 	undo(t, func(ctx context.Context) error {
@@ -178,8 +178,10 @@ func testCleanup(t *testing.T) {
 	_, err = lab.Output(cluster.Helm(t.Context(), "install", lab.Release, root+"/charts/culvert", "--namespace", elsewhere, "--create-namespace",
 		"--set", "egress.enabled=true,server.listen.metrics=11265,edgeSelector=openyurt.io/is-edge-worker=yes"))
 	check(t, err)
-	unlabelled := func(node string) fault { return fault{"NotLabelled", node, []string{"is-edge-worker=yes"}} }
-	awaitCheck(t, fault{"NoEdgeNodes", "", []string{"is-edge-worker=yes", "edgeSelector"}}, unlabelled(lab.EdgeA), unlabelled(lab.EdgeB), unlabelled(lab.EdgeC))
+	unlabelled := func(node string) plantedFault {
+		return plantedFault{"NotLabelled", node, []string{"is-edge-worker=yes"}}
+	}
+	awaitCheck(t, plantedFault{"NoEdgeNodes", "", []string{"is-edge-worker=yes", "edgeSelector"}}, unlabelled(lab.EdgeA), unlabelled(lab.EdgeB), unlabelled(lab.EdgeC))
 	check(t, uninstall(t.Context(), elsewhere))
 	check(t, contains(runPlugin(t, "cleanup"), "Removed Secret tunnel/culvert-ca", "Removed Lease tunnel/culvert-leader"))
 }

@@ -60,8 +60,8 @@ func TestPlugin(t *testing.T) {
 
 func testCheckByAddress(t *testing.T) {
 	awaitCheck(t,
-		fault{"SharedAddress", lab.EdgeB, []string{"192.168.2.10", lab.EdgeC, "by name"}},
-		fault{"SharedAddress", lab.EdgeC, []string{"192.168.2.10", lab.EdgeB}})
+		plantedFault{"SharedAddress", lab.EdgeB, []string{"192.168.2.10", lab.EdgeC, "by name"}},
+		plantedFault{"SharedAddress", lab.EdgeC, []string{"192.168.2.10", lab.EdgeB}})
 	for _, node := range []string{lab.EdgeA, lab.Cloud2} {
 		if out := runPlugin(t, "check", node); !regexp.MustCompile(`^(ok  [ -~]+\n){9}$`).MatchString(out) {
 			t.Errorf("want nine plain lines of ok for %s", node)

@@ -67,13 +67,13 @@ func (r checkReport) String() (text string) {
 	return text
 }
 
-// A fault is a failure that check must report, with these words in its message and fix.
-type fault struct {
+// A plantedFault is a failure that check must report, with these words in its message and fix.
+type plantedFault struct {
 	reason, node string
 	words        []string
 }
 
-func (r checkReport) find(wanted fault) (finding, bool) {
+func (r checkReport) find(wanted plantedFault) (finding, bool) {
 	i := slices.IndexFunc(r.Findings, func(f finding) bool {
 		return f.Status == "failed" && f.Reason == wanted.reason && f.Node == wanted.node && contains(f.Message+"\n"+f.Fix, wanted.words...) == nil
 	})
@@ -85,14 +85,14 @@ func (r checkReport) find(wanted fault) (finding, bool) {
 
 // names returns nil if the report has these faults, and no other failure but
 // their consequences. Without faults, it may not even warn.
-func (r checkReport) names(faults ...fault) error {
+func (r checkReport) names(faults ...plantedFault) error {
 	for _, wanted := range faults {
 		if _, ok := r.find(wanted); !ok {
 			return fmt.Errorf("want %v in:\n%s", wanted, r)
 		}
 	}
 	for _, f := range r.Findings {
-		planted := slices.ContainsFunc(faults, func(wanted fault) bool { return wanted.reason == f.Reason && wanted.node == f.Node })
+		planted := slices.ContainsFunc(faults, func(wanted plantedFault) bool { return wanted.reason == f.Reason && wanted.node == f.Node })
 		if f.Status != "ok" && len(faults) == 0 || f.Status == "failed" && !planted && !strings.Contains(f.Fix, " above") {
 			return fmt.Errorf("%s on %q was not planted:\n%s", f.Reason, f.Node, r)
 		}
@@ -113,13 +113,13 @@ func tryCheck(t *testing.T) (report checkReport, err error) {
 }
 
 // awaitCheck runs check until it names just these faults.
-func awaitCheck(t *testing.T, faults ...fault) checkReport {
+func awaitCheck(t *testing.T, faults ...plantedFault) checkReport {
 	t.Helper()
 	return awaitCheckBeside(t, "", faults...)
 }
 
 // awaitCheckBeside is awaitCheck while one node is in a state that is still changing.
-func awaitCheckBeside(t *testing.T, unsettled string, faults ...fault) (report checkReport) {
+func awaitCheckBeside(t *testing.T, unsettled string, faults ...plantedFault) (report checkReport) {
 	t.Helper()
 	var took time.Duration
 	eventually(t, "check to name the faults", func() (err error) {

@@ -63,13 +63,20 @@ func TestLongThousandAgents(t *testing.T) {
 
 		var calls []string
 		for _, call := range c.calls(t, killed, fleet.ServerUser) {
-			if call.ObjectRef.Resource != "leases" { // Those go by the clock.
+			if call.ObjectRef.Resource != "leases" && !writesCondition(call) { // Those go by the clock.
 				calls = append(calls, call.String())
 			}
 		}
 		t.Logf("the server made %d API calls", len(calls))
 		if len(calls) == 0 || len(calls) > len(nodes)/10 {
 			t.Errorf("the server made %d API calls while %d agents linked, want a few lists and watches: %q", len(calls), len(nodes), calls)
+		}
+		written := map[string]bool{}
+		for _, call := range slices.DeleteFunc(c.calls(t, time.Time{}, fleet.ServerUser), func(c call) bool { return !writesCondition(c) }) {
+			if written[call.ObjectRef.Name] {
+				t.Fatalf("the restart had the condition of %s written again", call.ObjectRef.Name)
+			}
+			written[call.ObjectRef.Name] = true
 		}
 		for _, call := range c.calls(t, killed, fleet.AgentUser) {
 			if call.String() != "get configmaps culvert-info" {
@@ -78,6 +85,8 @@ func TestLongThousandAgents(t *testing.T) {
 		}
 	})
 }
+
+func writesCondition(c call) bool { return c.Verb == "patch" && c.ObjectRef.Resource == "nodes" }
 
 func checkRedials(t *testing.T, c *cluster, killed time.Time, agents int) {
 	t.Helper()

@@ -51,3 +51,20 @@ func TestOnlyEgressDoorsDialBeyondTheNodes(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyTheLoopbackDoorServesConnectPorts(t *testing.T) {
+	listed, _ := ports.Parse(map[string]string{"connect-ports": "22"}, 10250)
+	view := &cluster.View{Ports: listed, Table: route.NewTable([]route.Node{
+		{Name: "edge", Edge: true, Addresses: []netip.Addr{netip.MustParseAddr("192.168.0.1")}},
+	}, func(netip.Addr) bool { return false })}
+	for _, kind := range []door.Kind{door.ByAddress, door.ByName, door.PlainHTTP, door.Connect, door.GRPC, door.Loopback} {
+		for _, host := range []string{"edge", "192.168.0.1"} {
+			for port, want := range map[uint16]bool{22: kind == door.Loopback, 23: false, 10250: true} {
+				decision, err := decide(view, door.Request{Door: kind, Host: host, Port: port})
+				if got := err == nil && decision.Node != nil; got != want {
+					t.Errorf("%s:%d at the %s door: tunnelled is %v", host, port, kind, got)
+				}
+			}
+		}
+	}
+}
