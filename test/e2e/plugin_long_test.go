@@ -30,11 +30,13 @@ func TestLongDiagnosis(t *testing.T) {
 
 	eventually(t, "edge-c's condition", conditionIs(t, lab.EdgeC, "True Linked"))
 	untouched := connectedCondition(t, lab.EdgeC)
+	t.Run("two replicas", testPluginWithTwoReplicas)
+	awaitLinked(t)
 	plantInstallationFaults(t)
 	plantAPIServerFaults(t)
 	plantEgressFaults(t)
 	if now := connectedCondition(t, lab.EdgeC); !now.LastHeartbeatTime.Equal(&untouched.LastHeartbeatTime) {
-		t.Errorf("restarts of the server, the agent and the apiserver rewrote the condition: %+v, then %+v", untouched, now)
+		t.Errorf("a new leader, or restarts of the server, the agent and the apiserver, rewrote the condition: %+v, then %+v", untouched, now)
 	}
 	t.Run("cleanup, and another namespace", testCleanup)
 }
@@ -74,6 +76,30 @@ func testNodeFaults(t *testing.T) {
 	check(t, site.Heal(t.Context()))
 	replacePod(t, agent, lab.EdgeA)
 	within(t, 10*time.Second, "from the agent's return to a true condition", conditionIs(t, lab.EdgeA, "True Linked"))
+}
+
+func testPluginWithTwoReplicas(t *testing.T) {
+	addReplica(t, lab.Cloud2)
+	awaitCheck(t)
+	t.Run("the leader is killed", func(t *testing.T) {
+		killServer(t, lab.Cloud1)
+		awaitCheck(t, plantedFault{"ReplicaDown", lab.Cloud1, []string{"cannot get image"}})
+		awaitLeader(t, lab.Cloud2)
+		if row := statusRows(t)[lab.EdgeC]; row.Link != "Up" || row.Replica != lab.Cloud2 {
+			t.Errorf("status gives %+v", row)
+		}
+		check(t, contains(runPlugin(t, "status"), "Warning: the server on cloud-1 gave no answer"))
+		runPlugin(t, "connect", lab.EdgeC, fmt.Sprint(kubeletPort))
+	})
+	awaitLinked(t)
+
+	// Now the apiserver's proxy cannot reach the second, and the links there are forwarded.
+	filter(t, cluster.Host(lab.Cloud2), fmt.Sprintf("tcp dport %d reject with tcp reset", metricsPort))
+	awaitCheck(t)
+	if row := statusRows(t)[lab.EdgeC]; row.Replica != lab.Cloud2 || row.RoundTripMillis == 0 {
+		t.Errorf("status gives %+v", row)
+	}
+	runPlugin(t, "connect", lab.EdgeC, fmt.Sprint(kubeletPort))
 }
 
 // plantInstallationFaults leaves the egress sockets on, and a line in the control plane's /etc/hosts.

@@ -163,6 +163,18 @@ func testConnect(t *testing.T) {
 			return failsWith(err, want)
 		})
 	}
+
+	// With the one right that the manual names, the WebSocket is refused and SPDY takes over.
+	undo(t, func(ctx context.Context) error {
+		_, err := lab.Output(cluster.Kubectl(ctx, "delete", "--namespace", lab.Namespace, "role,rolebinding", "forwarder"))
+		return err
+	})
+	kubectl(t, "create", "--namespace", lab.Namespace, "role", "forwarder", "--verb=create", "--resource=pods/portforward")
+	kubectl(t, "create", "--namespace", lab.Namespace, "rolebinding", "forwarder", "--role=forwarder", "--user=onlooker")
+	eventually(t, "connect with that right", func() error {
+		out, _, err := tryPlugin(t, "connect", lab.EdgeB, strconv.Itoa(shellPort), "--as=onlooker")
+		return errors.Join(err, contains(out, "hello\nbye\n"))
+	})
 }
 
 func testConnectPortsHaveOneDoor(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"strconv"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -69,12 +70,16 @@ func (c *Client) forwardDialer(pod *corev1.Pod) (httpstream.Dialer, error) {
 	}
 	plain := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, request.URL())
 	return portforward.NewFallbackDialerForStreaming(webSocket, plain, func(err error) bool {
-		// A kubelet that is out of reach would be so again, and as slowly.
+		// A pod that has gone or a kubelet that is out of reach would be so again, and as slowly.
 		status, ok := errors.AsType[*apierrors.StatusError](withoutUpgrade(err))
-		final := ok && status.Status().Code >= http.StatusInternalServerError
+		final := ok && (apierrors.IsNotFound(status) || status.Status().Code >= http.StatusInternalServerError)
 		return !final && (httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err))
 	}), nil
 }
+
+// Denied reports whether the apiserver refused this user, rather than a kubelet the
+// apiserver. It reads the text, which is all that a failed SPDY upgrade keeps.
+func Denied(err error) bool { return err != nil && strings.Contains(err.Error(), " is forbidden: ") }
 
 func withoutUpgrade(err error) error {
 	if failure, ok := errors.AsType[*httpstream.UpgradeFailureError](err); ok {

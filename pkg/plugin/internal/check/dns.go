@@ -79,6 +79,7 @@ var (
 func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 	type shadow struct{ source, fix string }
 	shadows := map[string]shadow{}
+	const suspect = "; the likely cause is a line in the /etc/hosts of the apiserver's host"
 	const removeLine = "remove that line, and restart the apiserver's pod and the server's, which each keep a copy"
 
 	// A failed request shows what the apiserver really found.
@@ -89,15 +90,15 @@ func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 				continue
 			}
 			if match := dialledAddress.FindStringSubmatch(err.Error()); match != nil && !slices.Contains(tunnel, match[1]) {
-				shadows[node] = shadow{"the apiserver finds its name at " + match[1] + ", as from a line in its host's /etc/hosts", removeLine}
+				shadows[node] = shadow{"the apiserver finds its name at " + match[1] + suspect, removeLine}
 			} else if match := otherCertificate.FindStringSubmatch(err.Error()); match != nil && f.table.Named(match[1]) != nil && f.table.Named(match[1]).Name != node {
-				shadows[node] = shadow{"its name leads the apiserver to the kubelet of " + match[1] + ", as by a line in its host's /etc/hosts", removeLine}
+				shadows[node] = shadow{"its name leads the apiserver to the kubelet of " + match[1] + suspect, removeLine}
 			}
 		}
 	}
 	for _, replica := range f.replicas {
 		for node, address := range replica.State.Hosts {
-			shadows[node] = shadow{fmt.Sprintf("/etc/hosts on %s gives its name address %s", replica.Node(), address), removeLine}
+			shadows[node] = shadow{fmt.Sprintf("its name has address %[2]s in /etc/hosts on %[1]s", replica.Node(), address), removeLine}
 		}
 	}
 	for _, a := range resolving {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -84,12 +83,12 @@ func (f *facts) probe(ctx context.Context, node string) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if pod := f.runningPod(node); pod != nil {
-		if err := f.touch(ctx, pod); !deniedToUser(err) && !apierrors.IsNotFound(err) {
+		if err := f.touch(ctx, pod); !api.Denied(err) && !apierrors.IsNotFound(err) {
 			return err
 		}
 	}
 	_, err := f.client.Nodes().Proxy(ctx, node, "healthz")
-	if deniedToUser(err) {
+	if api.Denied(err) {
 		return errors.Join(errCannotAsk, err)
 	}
 	// The proxy insists on resolving a node's name, even behind an egress selector.
@@ -113,9 +112,4 @@ func (f *facts) touch(ctx context.Context, pod *corev1.Pod) error {
 		forward.Close()
 	}
 	return err
-}
-
-// deniedToUser tells the apiserver's refusal of this user from a kubelet's refusal of the apiserver.
-func deniedToUser(err error) bool {
-	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), "is forbidden: ")
 }

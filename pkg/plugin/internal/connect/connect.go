@@ -16,7 +16,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"culvert.dev/culvert/pkg/internal/chunked"
 	"culvert.dev/culvert/pkg/internal/overview"
@@ -68,7 +67,7 @@ func forwardToServer(ctx context.Context, client *api.Client, culvert *install.I
 		switch {
 		case failure == nil:
 			return forward, nil
-		case apierrors.IsForbidden(failure):
+		case api.Denied(failure):
 			return nil, fmt.Errorf("connect needs the right to port-forward to Culvert's server: %w", failure)
 		}
 		err = fmt.Errorf("cannot port-forward to the server on %s: %w", pod.Spec.NodeName, failure)
