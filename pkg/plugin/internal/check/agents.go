@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/duration"
 
+	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/plugin/internal/install"
 	"culvert.dev/culvert/pkg/plugin/internal/terminal"
@@ -54,7 +55,7 @@ func (f *facts) judgeUnlinked(v *verdict, node *corev1.Node) {
 	case pod == nil && other == "":
 		cause, fix := f.whyNoPod(f.agentTemplate, "agent", node)
 		v.fail("NoAgentPod", node.Name, "there is no agent pod on it: "+cause, fix)
-	case !isReady(node) && !complained:
+	case !isReady(node) && !complaint.Time.After(nodes.Condition(node, corev1.NodeReady).LastTransitionTime.Time):
 		v.fail("NodeOffline", node.Name, "its agent has no link, and the node is not ready", "check that the node has power and network, and that its kubelet runs")
 	case pod != nil && !install.Running(pod):
 		cause, fix := f.whyNotRunning(pod)

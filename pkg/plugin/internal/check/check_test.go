@@ -143,6 +143,11 @@ func TestVerdicts(t *testing.T) {
 			unlink(f)
 			f.agentPods["shop"].Status.ContainerStatuses = []corev1.ContainerStatus{{State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ImagePullBackOff"}}}}
 		}, "failed AgentDown shop"},
+		"a node that went off after its agent's report": {func(f *facts) {
+			unlink(f)
+			f.complaints = map[string]install.Complaint{"shop": {Reason: overview.CannotDial, Time: f.now.Add(-time.Hour)}}
+			f.all[2].Status.Conditions[0].Status, f.all[2].Status.Conditions[0].LastTransitionTime.Time = corev1.ConditionUnknown, f.now
+		}, "failed NodeOffline shop"},
 		"an agent that says nothing": {unlink, "failed AgentSilent shop"},
 		"an agent outside a pod":     {func(f *facts) { f.agentPods = nil }, ""},
 		"a revoked node": {func(f *facts) {
