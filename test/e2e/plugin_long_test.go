@@ -83,7 +83,7 @@ func testPluginWithTwoReplicas(t *testing.T) {
 	awaitCheck(t)
 	t.Run("the leader is killed", func(t *testing.T) {
 		killServer(t, lab.Cloud1)
-		awaitCheck(t, plantedFault{"ReplicaDown", lab.Cloud1, []string{"cannot get image"}})
+		awaitCheck(t, plantedFault{"ReplicaDown", lab.Cloud1, []string{"cannot get its image"}})
 		awaitLeader(t, lab.Cloud2)
 		if row := statusRows(t)[lab.EdgeC]; row.Link != "Up" || row.Replica != lab.Cloud2 {
 			t.Errorf("status gives %+v", row)

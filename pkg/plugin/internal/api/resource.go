@@ -2,7 +2,9 @@ package api
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net/url"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -35,7 +37,7 @@ func (r Resource[T]) Get(ctx context.Context, name string) (*T, error) {
 		return nil, nil
 	}
 	if err != nil {
-		return nil, fmt.Errorf("reading %s/%s: %w", r.plural, name, err)
+		return nil, r.failure("reading "+r.plural+"/"+name, err)
 	}
 	return r.typed(object)
 }
@@ -46,7 +48,7 @@ func (r Resource[T]) Each(ctx context.Context, selection Selection, visit func(*
 	for {
 		page, err := r.request("GET").VersionedParams(&options, scheme.ParameterCodec).Do(ctx).Get()
 		if err != nil {
-			return fmt.Errorf("listing %s: %w", r.plural, err)
+			return r.failure("listing "+r.plural, err)
 		}
 		err = meta.EachListItemWithAlloc(page, func(object runtime.Object) error {
 			item, err := r.typed(object)
@@ -68,6 +70,14 @@ func (r Resource[T]) Each(ctx context.Context, selection Selection, visit func(*
 func (r Resource[T]) List(ctx context.Context, selection Selection) (all []*T, err error) {
 	err = r.Each(ctx, selection, func(item *T) { all = append(all, item) })
 	return all, err
+}
+
+// failure spares the user a request's long URL.
+func (r Resource[T]) failure(attempt string, err error) error {
+	if unsent, ok := errors.AsType[*url.Error](err); ok {
+		return fmt.Errorf("no answer from the apiserver at %s; check your kubeconfig and context: %w", r.client.config.Host, unsent.Err)
+	}
+	return fmt.Errorf("%s: %w", attempt, err)
 }
 
 func (r Resource[T]) typed(object runtime.Object) (*T, error) {

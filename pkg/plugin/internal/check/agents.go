@@ -29,7 +29,7 @@ func (f *facts) gatherAgents(ctx context.Context) (err error) {
 func (f *facts) judgeAgents(v *verdict) string {
 	edges := f.edgeNodes(f.scope)
 	if f.links == nil && len(edges) > 0 {
-		v.warn("NotChecked", "", "no server answered, so no link is known", "mend the replicas first")
+		v.warn("NotChecked", "", "no server answered, so no link is known", "see the replicas above")
 	}
 	for _, node := range edges {
 		if !f.links[node.Name].Linked {

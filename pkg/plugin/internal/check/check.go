@@ -109,7 +109,8 @@ func (f *facts) judge(unread map[string]error) *Report {
 	for _, s := range path() {
 		v.step = s.name
 		if err := unread[s.name]; err != nil {
-			v.warn("NotChecked", "", "not checked: "+err.Error(), "try again, as a cluster administrator")
+			// Without a single request, passing would say nothing.
+			v.warnUnless(errors.Is(err, errCannotAsk), v.fail)("NotChecked", "", "not checked: "+err.Error(), "try again, as a cluster administrator")
 			continue
 		}
 		summary := s.judge(f, v)

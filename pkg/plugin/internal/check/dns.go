@@ -65,7 +65,7 @@ func (f *facts) judgeDNS(v *verdict) string {
 	case !served:
 		return "Culvert's DNS is off"
 	case !answered:
-		v.warn("NotChecked", "", "no server answered, so Service "+dnsService+" was not tried", "mend the replicas first")
+		v.warn("NotChecked", "", "no server answered, so Service "+dnsService+" was not tried", "see the replicas above")
 	}
 	return fmt.Sprintf("Service %s answers at %s", dnsService, f.dnsAddress())
 }

@@ -66,7 +66,7 @@ func (f *facts) whyNotRunning(pod *corev1.Pod) (cause, fix string) {
 		}
 		switch {
 		case c.State.Waiting != nil && strings.Contains(c.State.Waiting.Reason, "Image"):
-			return fmt.Sprintf("%s cannot get image %s (%s)", name, c.Image, c.State.Waiting.Reason),
+			return fmt.Sprintf("%s cannot get its image (%s): %s", name, c.State.Waiting.Reason, terminal.Shorten(c.State.Waiting.Message, 300)),
 				"load the image on the node, or set the chart's image.registry and image.pullSecrets"
 		case ended != nil && ended.ExitCode != 0:
 			log := strings.TrimSpace(ended.Message)

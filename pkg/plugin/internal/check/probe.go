@@ -3,6 +3,7 @@ package check
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -89,7 +90,7 @@ func (f *facts) probe(ctx context.Context, node string) error {
 	}
 	_, err := f.client.Nodes().Proxy(ctx, node, "healthz")
 	if api.Denied(err) {
-		return errors.Join(errCannotAsk, err)
+		return fmt.Errorf("%w: %w", errCannotAsk, err)
 	}
 	// The proxy insists on resolving a node's name, even behind an egress selector.
 	if apierrors.IsBadRequest(err) && classify(err) == lookupFailed {
@@ -100,7 +101,7 @@ func (f *facts) probe(ctx context.Context, node string) error {
 			}
 		}
 		if slices.ContainsFunc(f.apiservers, func(a apiserver.Settings) bool { return a.EgressFile != "" }) {
-			return errors.Join(errCannotAsk, errors.New("no pod runs on "+node))
+			return fmt.Errorf("%w: no pod runs on %s", errCannotAsk, node)
 		}
 	}
 	return err

@@ -114,7 +114,7 @@ func (r *Report) Print(out io.Writer) error {
 			}
 			more := fmt.Sprintf("and %d more like it", len(rest))
 			if names = slices.Compact(names); names[0] != "" {
-				more += ", on " + route.Enumerate(names)
+				more = "and likewise on " + route.Enumerate(names)
 			}
 			fmt.Fprintln(&text, indent+paint(terminal.Faint, more+"; -o json lists all"))
 		}

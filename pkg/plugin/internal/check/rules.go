@@ -29,7 +29,7 @@ func (f *facts) judgeRules(v *verdict) string {
 		}
 	}
 	if len(hosts) == 0 {
-		v.warn("NotChecked", "", "no server answered, so the hosts' rules are not known", "mend the replicas first")
+		v.warn("NotChecked", "", "no server answered, so the hosts' rules are not known", "see the replicas above")
 	}
 	return "Culvert's rules, and no other tunnel's, are in place on " + route.Enumerate(hosts)
 }

@@ -57,8 +57,9 @@ type Installation struct {
 func Find(ctx context.Context, client *api.Client, namespace string) (*Installation, error) {
 	found, err := servers(ctx, client, namespace)
 	if namespace == "" && apierrors.IsForbidden(err) {
+		denial := err
 		if found, err = servers(ctx, client, DefaultNamespace); err != nil || len(found) == 0 {
-			return nil, fmt.Errorf("you may not search all namespaces for Culvert, so name its namespace with -n: %w", cmp.Or(err, errors.New("it is not "+DefaultNamespace)))
+			return nil, fmt.Errorf("cannot look for Culvert; name its namespace with -n, or get the rights in docs/plugin.md: %w", denial)
 		}
 	}
 	switch {

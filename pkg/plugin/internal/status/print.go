@@ -101,7 +101,7 @@ func (p *printer) cells(r row) []string {
 	figures := slices.Repeat([]string{none}, 5)
 	roundTrip, linked, expires := none, none, none
 	if r.RoundTripMillis > 0 {
-		roundTrip = fmt.Sprintf("%.1fms", r.RoundTripMillis)
+		roundTrip = fmt.Sprintf("%.1fms", max(r.RoundTripMillis, 0.1))
 	}
 	if r.Link == up || r.Link == down {
 		figures = []string{roundTrip, strconv.Itoa(r.Streams), size(r.BytesToNode), size(r.BytesFromNode), strconv.Itoa(r.Reconnects)}
