@@ -4,6 +4,13 @@ RUN ?=
 # How long "make soak" causes faults, and which.
 DURATION ?= 10m
 SEED ?= 1
+# For "make dist" and "make push"; see CONTRIBUTING.md.
+REGISTRY ?=
+PLATFORMS ?=
+DOWNLOAD_URL ?=
+PLAIN_HTTP ?= false
+# A mirror of the Go vulnerability database, for "make vulncheck".
+VULNDB ?=
 
 export PATH := $(shell hack/tools.sh path)
 IS_ROOT := $(filter 0,$(shell id -u))
@@ -16,13 +23,19 @@ RACE = $(if $(IS_ROOT)$(shell command -v gcc),-race)
 LDFLAGS = -s -w -X culvert.dev/culvert/pkg/internal/version.release=$(VERSION)
 MODULES := . $(patsubst %/go.mod,%,$(wildcard test/*/go.mod))
 E2E := go test -count=1 -v
+CORE_TESTS := Smoke|ByAddress|ByName|Replicas|NodeWithoutAnAgent|WrongCSRsAreDenied|UninstallAndFirstInstall|OfflineNode.*
+# $(call word-of,TEXT) is TEXT as one word of the shell.
+word-of = '$(subst ','\'',$1)'
+RELEASE = go run ./hack/release --version $(call word-of,$(VERSION))
+PUBLISH = $(RELEASE) --ldflags $(call word-of,$(LDFLAGS)) --registry $(call word-of,$(value REGISTRY)) \
+	--platforms $(call word-of,$(PLATFORMS)) --download-url $(call word-of,$(value DOWNLOAD_URL)) --plain-http=$(call word-of,$(PLAIN_HTTP))
 
 .NOTPARALLEL:
-.PHONY: help demo test test-unit test-e2e test-long soak lint build images manifests bench \
+.PHONY: help demo test test-unit test-e2e test-long test-push test-oldest soak lint vulncheck build images dist push generate bench \
 	lab-up lab-shell lab-down clean root lab-tools e2e-tools lab-command
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: lab-tools images lab-command ## Show Culvert at work in a real cluster, then clean up (root)
 	@bin/lab demo
@@ -49,28 +62,51 @@ test-long: e2e-tools images ## Run the end-to-end scenarios that take minutes ea
 	@hack/tools.sh callers
 	$(E2E) -tags e2e,long -timeout 90m -run '^TestLong.*$(value RUN)' -p 1 ./test/e2e ./test/fleet
 
+test-push: ## Test "make push" for every architecture against a local registry (Debian)
+	@hack/tools.sh helm push
+	$(E2E) -tags long -timeout 20m -run '^TestLong' ./hack/release
+
+test-oldest: e2e-tools images lab-command ## Run the core end-to-end tests on the oldest Kubernetes that the chart accepts (root)
+	@! bin/lab shell true 2>/dev/null || { echo 'The tests would use the lab that is up; run "make lab-down" first.' >&2; exit 1; }
+	@oldest=$$(hack/tools.sh oldest) && export PATH="$$oldest:$$PATH" && echo "==> Testing on $$(kubelet --version)" && \
+		$(E2E) -tags e2e -timeout 45m -run $(call word-of,$(or $(value RUN),^Test($(CORE_TESTS))$$)) ./test/e2e
+
 soak: e2e-tools images ## Check streams through ten minutes of faults; DURATION= and SEED= vary them (root)
 	$(E2E) -tags e2e,long -timeout 0 -run '^TestSoak$$' ./test/e2e -soak.duration '$(DURATION)' -soak.seed '$(SEED)'
 
-lint: ## Run go vet and golangci-lint on every module
+lint: ## Run go vet and golangci-lint on every module, and actionlint
 	@hack/tools.sh lint
 	@set -e; for module in $(MODULES); do \
 		echo "==> Linting $$module"; \
 		(cd $$module && go vet -tags e2e,long ./... && golangci-lint run --config "$(CURDIR)/.golangci.yml" ./...); \
 	done
+	actionlint .github/workflows/*.yaml
+
+vulncheck: ## Look for known vulnerabilities in the programs; needs the Go vulnerability database
+	@hack/tools.sh vulncheck
+	govulncheck $(if $(VULNDB),-db $(call word-of,$(VULNDB))) ./cmd/...
 
 build: ## Build the programs into bin/
 	@echo "==> Building $(notdir $(wildcard cmd/*)) $(VERSION) (the first build takes minutes)"
-	@go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+	@go build -ldflags $(call word-of,$(LDFLAGS)) -o bin/ ./cmd/...
 
 images: build ## Build the container images into dist/images/
 	@hack/tools.sh images
 	@echo "==> Building the images"
-	@go run ./hack/images --version '$(VERSION)'
+	@$(RELEASE) images
 
-manifests: ## Regenerate config/ from the chart
+dist: ## Build the archives, the packaged chart and the krew manifest into dist/release/
+	@hack/tools.sh helm
+	@$(PUBLISH) dist
+
+push: ## Publish the images and the chart to REGISTRY=host/path
+	@hack/tools.sh helm push
+	@$(PUBLISH) push
+
+generate: ## Rewrite config/culvert.yaml and the pages in docs/reference/ from the code
 	@hack/tools.sh helm
 	hack/manifests.sh
+	CULVERT_UPDATE=1 go test -count=1 -run TestReferenceIsCurrent ./test/docs
 
 bench: lab-tools ## Run the benchmarks; BENCH=flags passes flags (root)
 	@hack/tools.sh bench

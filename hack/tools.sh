@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Makes sure that the tools for each GROUP are at hand, and says what it installs.
 #
-#   hack/tools.sh GROUP...   groups: helm, lint, images, lab, e2e, callers, test, bench
+#   hack/tools.sh GROUP...   groups: helm, lint, images, push, lab, e2e, callers, test, bench, vulncheck
 #   hack/tools.sh path       prints a PATH that finds them
+#   hack/tools.sh oldest     prints a folder with the oldest Kubernetes that the chart accepts
 #
 # A tool on PATH is used if its version suits. Otherwise system programs come
 # from apt, and the rest from conda-forge if micromamba is there, else from
@@ -10,12 +11,15 @@
 set -euo pipefail
 
 KUBERNETES=1.34.3
+OLDEST_KUBERNETES=1.25.3
 HELM=4.2.0
 GOLANGCI_LINT=2.12.2
 ETCD=3.6.5 # conda-forge has its own, older one
 PROMETHEUS=2.34.0
 COREDNS=1.8.4
 METRICS_SERVER=v0.8.1
+ACTIONLINT=1.7.12
+GOVULNCHECK=v1.11.0
 
 cache=${CULVERT_TOOLS:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/culvert}
 export PATH=$cache/bin:$PATH:/usr/sbin:/sbin
@@ -104,14 +108,26 @@ obtain() {
 
 platform() { echo "$(go env GOHOSTOS)-$(go env GOHOSTARCH)"; }
 
+daemons=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet)
+
+obtain_kubernetes() { # VERSION
+	local url
+	url=https://dl.k8s.io/v$1/kubernetes-server-$(platform).tar.gz
+	obtain kubernetes "${daemons[*]} kubectl kubeadm" "kubernetes-server=$1 kubernetes-node=$1 kubernetes-client=$1" "$url" "$url.sha256"
+}
+
+# It gets a cache of its own, so that it is on no PATH unless asked for.
+need_oldest_kubernetes() {
+	local cache=$cache/kubernetes-$OLDEST_KUBERNETES
+	[[ -x $cache/bin/kubeadm ]] || obtain_kubernetes "$OLDEST_KUBERNETES"
+	echo "$cache/bin"
+}
+
 need_kubernetes() {
-	local program url suits=true usable='v1\.3[45]\.'
-	local daemons=(kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet)
+	local program suits=true usable='v1\.3[45]\.'
 	for program in "${daemons[@]}"; do reports "$usable" "$program" --version || suits=false; done
 	if $suits && reports "Client Version: $usable" kubectl version --client && reports "$usable" kubeadm version; then return; fi
-	url=https://dl.k8s.io/v$KUBERNETES/kubernetes-server-$(platform).tar.gz
-	obtain kubernetes "${daemons[*]} kubectl kubeadm" \
-		"kubernetes-server=$KUBERNETES kubernetes-node=$KUBERNETES kubernetes-client=$KUBERNETES" "$url" "$url.sha256"
+	obtain_kubernetes "$KUBERNETES"
 }
 
 need_etcd() {
@@ -134,17 +150,42 @@ need_linter() {
 	obtain golangci-lint golangci-lint "golangci-lint=$GOLANGCI_LINT" "$release-$(platform).tar.gz" "$release-checksums.txt"
 }
 
-# Installing Debian's nginx would start a web server on this host, so it is only unpacked.
+need_actionlint() {
+	if have actionlint; then return; fi
+	local release=https://github.com/rhysd/actionlint/releases/download/v$ACTIONLINT/actionlint_$ACTIONLINT
+	obtain actionlint actionlint "actionlint=$ACTIONLINT" "${release}_$(platform | tr - _).tar.gz" "${release}_checksums.txt"
+}
+
+need_govulncheck() {
+	if have govulncheck; then return; fi
+	say "Building govulncheck into $cache/bin"
+	GOBIN=$cache/bin go install "golang.org/x/vuln/cmd/govulncheck@$GOVULNCHECK"
+}
+
+# unpack PROGRAM PACKAGE...: for Debian packages that would start a server on this host if installed.
+unpack() {
+	local folder=$cache/$1 archive
+	say "Unpacking Debian's ${*:2} into $folder"
+	rm -rf "$folder" && mkdir -p "$folder" "$cache/bin"
+	(cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root "${@:2}" </dev/null >&2)
+	for archive in "$folder"/*.deb; do dpkg-deb --extract "$archive" "$folder" && rm "$archive"; done
+	expose "$folder" "$1" || die "$folder lacks $1"
+}
+
 need_nginx() {
-	local folder=$cache/nginx program archive
+	local program
 	if program=$(command -v nginx) && [[ -e $(dirname "$(realpath "$program")")/../lib/nginx/modules/ngx_stream_module.so ]]; then return; fi
 	have apt-get && is_root || die "install nginx with its stream module, laid out as in Debian, and try again"
-	say "Unpacking Debian's nginx into $folder"
-	rm -rf "$folder" && mkdir -p "$folder" "$cache/bin"
 	apt-get update -qq </dev/null >&2
-	(cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root nginx nginx-light libnginx-mod-stream </dev/null >&2)
-	for archive in "$folder"/*.deb; do dpkg-deb --extract "$archive" "$folder" && rm "$archive"; done
-	expose "$folder" nginx || die "$folder lacks nginx"
+	unpack nginx nginx nginx-light libnginx-mod-stream
+}
+
+# conda-forge's Prometheus comes without it.
+need_promtool() {
+	if have promtool; then return; fi
+	have apt-get && is_root || die "install promtool, which comes with Prometheus, and try again"
+	apt-get update -qq </dev/null >&2
+	if reports 'Package: promtool' apt-cache show promtool; then unpack promtool promtool; else unpack promtool prometheus; fi
 }
 
 need_prometheus() {
@@ -190,18 +231,21 @@ test_packages=(curl gcc libc6-dev systemd) # the race detector; checking the age
 
 main() {
 	local group
-	(($#)) || die "name a group: helm, lint, images, lab, e2e, callers, test or bench"
+	(($#)) || die "name a group: helm, lint, images, push, lab, e2e, callers, test, bench or vulncheck"
 	for group; do
 		case $group in
 		path) echo "$PATH" ;;
 		helm) need_helm ;;
-		lint) need_linter ;;
+		lint) need_linter; need_actionlint ;;
+		vulncheck) need_govulncheck ;;
+		oldest) need_oldest_kubernetes ;;
 		images) packages "${image_packages[@]}" ;;
+		push) packages ca-certificates ;;
 		lab) packages "${lab_packages[@]}"; need_kubernetes; need_etcd; need_helm ;;
 		bench) packages vde-switch vde-wirefilter ;;
-		e2e) packages tinyproxy-bin; need_nginx ;;
+		e2e) packages tinyproxy-bin git; need_nginx ;;
 		callers) need_prometheus; need_coredns; need_konnectivity_agent; need_metrics_server ;;
-		test) packages "${test_packages[@]}" ;;
+		test) packages "${test_packages[@]}"; need_promtool ;;
 		*) die "unknown group $group" ;;
 		esac
 	done

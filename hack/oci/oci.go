@@ -79,8 +79,8 @@ func (t Tree) archive() ([]byte, error) {
 	return buf.Bytes(), err
 }
 
-// Image returns the tree as an image for Linux on this architecture.
-func (t Tree) Image(config v1.Config) (v1.Image, error) {
+// Image returns the tree as an image.
+func (t Tree) Image(platform v1.Platform, config v1.Config) (v1.Image, error) {
 	archive, err := t.archive()
 	if err != nil {
 		return nil, err
@@ -92,7 +92,7 @@ func (t Tree) Image(config v1.Config) (v1.Image, error) {
 		return nil, err
 	}
 	base, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
-		OS: "linux", Architecture: runtime.GOARCH, Config: config, RootFS: v1.RootFS{Type: "layers"},
+		OS: platform.OS, Architecture: platform.Architecture, Variant: platform.Variant, Config: config, RootFS: v1.RootFS{Type: "layers"},
 	})
 	if err != nil {
 		return nil, err
@@ -100,13 +100,13 @@ func (t Tree) Image(config v1.Config) (v1.Image, error) {
 	return mutate.AppendLayers(base, layer)
 }
 
-// Save writes the image to a file that "ctr images import" and "docker load" accept.
+// Save writes an image for this architecture to a file that "ctr images import" and "docker load" accept.
 func (t Tree) Save(file, reference string, config v1.Config) error {
 	tag, err := name.NewTag(reference)
 	if err != nil {
 		return err
 	}
-	image, err := t.Image(config)
+	image, err := t.Image(v1.Platform{OS: "linux", Architecture: runtime.GOARCH}, config)
 	if err != nil {
 		return fmt.Errorf("building %s: %w", reference, err)
 	}

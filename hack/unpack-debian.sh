@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Unpacks Debian packages of any architecture, with all that they depend on, and prints the root of the result.
+#
+# Usage: hack/unpack-debian.sh FOLDER ARCHITECTURE PACKAGE...
+#
+# It takes the host's apt sources and keys, but keeps its state in FOLDER: it
+# needs no root, runs no package's scripts, and changes nothing on the host.
+set -euo pipefail
+
+die() { echo "hack/unpack-debian.sh: $*" >&2 && exit 1; }
+(($# >= 3)) || die "usage: hack/unpack-debian.sh FOLDER ARCHITECTURE PACKAGE..."
+command -v apt-get >/dev/null || die "this needs apt; run it on Debian, or in a container such as golang:bookworm"
+
+mkdir -p "$1"
+folder=$(realpath "$1") architecture=$2
+root=$folder/root database=$folder/root/var/lib/dpkg
+rm -rf "$root" "$folder/cache"
+mkdir -p "$folder/state/lists/partial" "$folder/cache/archives/partial" "$database/info"
+touch "$database/status"
+
+# The host's hooks would update the host's own caches.
+cat >"$folder/apt.conf" <<'END'
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+#clear Acquire::IndexTargets::deb::DEP-11;
+Acquire::Languages "none";
+Debug::NoLocking "true";
+END
+apt() {
+	apt-get -qq --config-file "$folder/apt.conf" -o APT::Sandbox::User="$(id -un)" \
+		-o Dir::State="$folder/state" -o Dir::State::status="$database/status" -o Dir::Cache="$folder/cache" \
+		-o APT::Architecture="$architecture" -o APT::Architectures="$architecture" "$@" </dev/null >&2
+}
+apt update && apt install --yes --download-only --no-install-recommends "${@:3}" ||
+	die "cannot fetch ${*:3} for $architecture; the host's apt sources must offer that architecture, as Debian's do"
+
+# dpkg-query can then say which package owns a file.
+for archive in "$folder"/cache/archives/*.deb; do
+	dpkg-deb --vextract "$archive" "$root" | sed -e 's|^\./$|/.|' -e 's|^\./|/|' -e 's|/$||' >"$database/info/$(dpkg-deb --field "$archive" Package).list"
+	printf '%s\nStatus: install ok installed\n\n' "$(dpkg-deb --field "$archive")" >>"$database/status"
+done
+
+# An absolute link would lead to the host's own file.
+find "$root" -type l -lname '/*' -print0 | while IFS= read -rd '' link; do
+	ln -sfnr "$root$(readlink "$link")" "$link"
+done
+echo "$root"
