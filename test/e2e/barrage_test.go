@@ -10,11 +10,13 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/miekg/dns"
+	utilversion "k8s.io/apimachinery/pkg/util/version"
 
 	"culvert.dev/culvert/test/lab"
 )
@@ -48,6 +50,16 @@ func hostCallers(t *testing.T, hosts ...string) []*hostCaller {
 		c.client = &http.Client{Timeout: 20 * time.Second, Transport: &http.Transport{DialContext: c.dial, TLSClientConfig: config, DisableKeepAlives: true}}
 	}
 	return callers
+}
+
+// localCallers is those of hostCallers that stay on their own host's replica.
+// Before Kubernetes 1.34, a Service sends callers by name to any.
+func localCallers(t *testing.T, hosts ...string) []*hostCaller {
+	t.Helper()
+	version, err := cluster.Client.Discovery().ServerVersion()
+	check(t, err)
+	old := utilversion.MustParseGeneric(version.GitVersion).LessThan(utilversion.MajorMinor(1, 34))
+	return slices.DeleteFunc(hostCallers(t, hosts...), func(c *hostCaller) bool { return old && c.byName() })
 }
 
 func (c *hostCaller) byName() bool { return c.nameserver.IsValid() }

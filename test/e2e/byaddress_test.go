@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/netip"
 	"testing"
+	"time"
 
 	"culvert.dev/culvert/test/lab"
 )
@@ -74,7 +75,8 @@ func TestByAddress(t *testing.T) {
 			"address add 198.19.0.2/24 dev eth1", "route add 192.168.0.0/16 dev eth1"))
 		bypasses(t, lab.Cloud1, lab.Cloud2)
 		check(t, askKubelet(t, host, netip.MustParseAddr("198.19.0.2"), lab.Cloud1, lab.Cloud1))
-		check(t, askKubelet(t, host, edge.IPv4(), "", lab.EdgeA))
+		// The server reads its host's addresses once a second.
+		within(t, time.Second, "the new source to be served", func() error { return askKubelet(t, host, edge.IPv4(), "", lab.EdgeA) })
 		check(t, tryExec(t, lab.EdgeA))
 	})
 }

@@ -16,6 +16,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
@@ -36,7 +37,11 @@ func csrsOf(t *testing.T, c component, node string) []certificatesv1.Certificate
 		metav1.ListOptions{FieldSelector: "spec.signerName=culvert.dev/" + string(c)})
 	check(t, err)
 	return slices.DeleteFunc(list.Items, func(request certificatesv1.CertificateSigningRequest) bool {
-		return !slices.Contains(request.Spec.Extra["authentication.kubernetes.io/node-name"], node)
+		nodes, pods := request.Spec.Extra["authentication.kubernetes.io/node-name"], request.Spec.Extra["authentication.kubernetes.io/pod-name"]
+		if nodes == nil && pods != nil { // Before Kubernetes 1.30, a token names only its pod.
+			return !strings.HasPrefix(request.Name, fmt.Sprintf("culvert-%s-%s-", c, node))
+		}
+		return !slices.Contains(nodes, node)
 	})
 }
 

@@ -31,7 +31,7 @@ func testForwarding(t *testing.T) {
 			outcome, links = `outcome="Tunnelled"`, 3
 		}
 		before := metric(t, server, host, "culvert_server_connections_total", outcome)
-		callers := hostCallers(t, host)
+		callers := localCallers(t, host)
 		check(t, askAll(callers))
 		if got := metric(t, server, host, "culvert_server_connections_total", outcome) - before; got != float64(len(callers)) {
 			t.Errorf("%s counted %v connections with %s, want %d", host, got, outcome, len(callers))
@@ -100,7 +100,7 @@ func testSilentLeader(t *testing.T) {
 // that the other hosts soon reach every node again, and the apiserver these.
 func survivesSilence(t *testing.T, victim string, nodes ...string) (silenced time.Time) {
 	t.Helper()
-	callers := hostCallers(t, hostsBut(victim)...)
+	callers := localCallers(t, hostsBut(victim)...)
 	reach(t, nodes...)        // The apiserver keeps a connection to each, through the victim.
 	check(t, askAll(callers)) // Each agent is now as far as can be from its next heartbeat.
 

@@ -198,6 +198,7 @@ func (n *Node) startKubelet() error {
 		addresses = append(addresses, a.String())
 	}
 	return n.Start("kubelet", "kubelet", "--config="+n.Path("kubelet.yaml"), "--kubeconfig="+n.Kubeconfig(),
+		"--container-runtime-endpoint=unix:///run/containerd/containerd.sock", // It has no default before 1.27.
 		"--node-ip="+strings.Join(addresses, ","), "--node-labels="+EdgeLabel+"="+strconv.FormatBool(n.Edge()))
 }
 
