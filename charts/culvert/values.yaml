@@ -12,7 +12,7 @@ image:
   registry: culvert.dev
   # Empty: the chart's appVersion.
   tag: ""
-  pullPolicy: IfNotPresent
+  pullPolicy: IfNotPresent # Always, IfNotPresent or Never
   # Names of Secrets in the release's namespace.
   pullSecrets: []
 
@@ -34,12 +34,12 @@ server:
   tolerations: []
   # Service culvert-link, the only one that is ever exposed.
   service:
-    type: ClusterIP
+    type: ClusterIP # ClusterIP, NodePort or LoadBalancer
     # 0: the same as listen.link.
     port: 0
     # 0: Kubernetes chooses.
     nodePort: 0
-    annotations: {}
+    annotations: {} # such as a load balancer's settings
   # The ports that the server listens on.
   listen:
     link: 10262 # agents and other replicas
@@ -54,7 +54,7 @@ server:
     konnectivity: 8132 # only with konnectivity.tlsSecret
   # One JSON line for each stream, on standard output.
   auditLog: false
-  priorityClassName: system-cluster-critical
+  priorityClassName: system-cluster-critical # of the server's pods
   # The requests suit 1,000 nodes and the limit 10,000 (docs/sizing.md). GOMEMLIMIT is three quarters of the limit.
   resources:
     requests:
@@ -62,7 +62,7 @@ server:
       memory: 128Mi
     limits:
       memory: 2Gi
-  extraArgs: []
+  extraArgs: [] # more flags for culvert-server
 
 agent:
   # The apiserver as edge nodes reach it: host:port or https://host:port.
@@ -86,9 +86,10 @@ agent:
   imageTag: ""
   # Offline nodes count as unavailable, so a rollout stalls once there are this many.
   maxUnavailable: 100%
+  # Every taint, so that each edge node gets an agent.
   tolerations:
     - operator: Exists
-  priorityClassName: system-node-critical
+  priorityClassName: system-node-critical # of the agent's pods
   # GOMEMLIMIT is three quarters of the limit.
   resources:
     requests:
@@ -96,7 +97,7 @@ agent:
       memory: 32Mi
     limits:
       memory: 64Mi
-  extraArgs: []
+  extraArgs: [] # more flags for culvert-agent
 
 certificates:
   # From 1m to 87600h. Units are h, m and s.
@@ -109,15 +110,26 @@ certificates:
   # Nodes that get no certificate and no link.
   revokedNodes: []
 
+# For the Prometheus Operator and Grafana; see docs/monitoring.md.
+monitoring:
+  # Makes a ServiceMonitor for the servers, and Service culvert-metrics. Needs the operator's CRDs.
+  serviceMonitor: false
+  # Makes a PrometheusRule. Needs the operator's CRDs.
+  alerts: false
+  # Makes ConfigMap culvert-dashboard, labelled for Grafana's sidecar.
+  dashboard: false
+  # Labels by which your Prometheus selects these, such as release: kube-prometheus-stack.
+  labels: {}
+
 # By-address mode: iptables rules on the server's hosts.
 intercept:
-  enabled: true
+  enabled: true # false: the server needs no privilege
   # auto, nft or legacy.
   backend: auto
 
 # By-name mode: Service culvert-dns answers for node names.
 dns:
-  enabled: true
+  enabled: true # false: no Service culvert-dns
   # Pins the address of Service culvert-dns. Set it before an apiserver depends on it.
   clusterIP: ""
   # What edge nodes' names resolve to. Empty: Service culvert.
@@ -125,7 +137,7 @@ dns:
   # Where other names go: IP or IP:port. Empty: Service kube-system/kube-dns,
   # else the host's resolvers.
   upstream: []
-  clusterDomain: cluster.local
+  clusterDomain: cluster.local # the cluster's DNS domain
   # Also writes the records to ConfigMap yurt-tunnel-nodes, for yurt-tunnel's CoreDNS.
   yurtTunnelNodes: false
 
@@ -144,9 +156,9 @@ konnectivity:
   # Turns it on: a kubernetes.io/tls Secret in the release's namespace, whose certificate those
   # agents trust. Culvert's agent then keeps off nodes labelled culvert.dev/agent=konnectivity.
   tlsSecret: ""
-  # Whose tokens they show, as NAMESPACE/NAME, and for which audience.
+  # Whose tokens they show, as NAMESPACE/NAME.
   serviceAccount: kube-system/konnectivity-agent
-  audience: system:konnectivity-server
+  audience: system:konnectivity-server # of those tokens
   # Their port on Service culvert-link, as in server.service.
   service:
     port: 0
@@ -155,7 +167,7 @@ konnectivity:
 # The ports of edge nodes that can be reached. Apart from the kubelet's two, a
 # change applies without a restart.
 ports:
-  kubelet: 10250
+  kubelet: 10250 # the kubelet's TLS port
   # The kubelet's unauthenticated plain-HTTP port, usually 10255. 0: not carried.
   kubeletReadOnly: 0
   http: []
@@ -184,12 +196,13 @@ allowedSources:
 limits:
   # Time for a new connection to say what it wants.
   handshakeTimeout: 10s
-  handshakesPerSecond: 500
-  # Connections that have not said so yet. A whole site may share one source address.
+  handshakesPerSecond: 500 # of links, at each replica
+  # Connections that have not yet said what they want.
   pending: 4096
+  # The same for one source address, which a whole site may share.
   pendingPerSource: 1024
-  streamsPerLink: 1024
-  headerBytes: 65536
+  streamsPerLink: 1024 # open at once to one agent
+  headerBytes: 65536 # the largest HTTP header
   csrsPerNodePerMinute: 10
 
 # Keeps the condition CulvertConnected on edge nodes, for which the server may patch nodes/status.

@@ -214,10 +214,12 @@ func awaitNodeNames(t *testing.T, r resolver, tunnel netip.Addr) {
 func testPrometheus(t *testing.T, nameserver string) {
 	const name = "prometheus"
 	create(t, metav1.NamespaceDefault, "serviceaccount", name)
-	create(t, metav1.NamespaceDefault, "clusterrole", name, "--verb=get,list,watch", "--resource=nodes,nodes/metrics")
+	create(t, metav1.NamespaceDefault, "clusterrole", name, "--verb=get,list,watch", "--resource=nodes,nodes/metrics,pods")
 	create(t, metav1.NamespaceDefault, "clusterrolebinding", name, "--clusterrole="+name, "--serviceaccount=default:"+name)
 
-	pod := toolPod(t, name, "global: {scrape_interval: 4s}\n"+shipped(t, "config/scrapers/prometheus.yaml"), "--config.file=/config", "--storage.tsdb.path=/tmp/data")
+	pod := toolPod(t, name, "global: {scrape_interval: 4s, evaluation_interval: 4s}\n"+shipped(t, "config/scrapers/prometheus.yaml")+watchingCulvert(t),
+		"--config.file=/config", "--storage.tsdb.path=/tmp/data")
+	mountAlerts(t, pod)
 	stack := decodeYAML[struct {
 		Prometheus struct{ PrometheusSpec corev1.PodSpec }
 	}](t, shipped(t, "config/scrapers/kube-prometheus-stack.yaml", guideDNS, nameserver)).Prometheus.PrometheusSpec
@@ -258,8 +260,9 @@ func testPrometheus(t *testing.T, nameserver string) {
 		}
 		return nil
 	}
-	eventually(t, "every target to be up", func() error { return yields("up == 1", up) })
+	eventually(t, "every target to be up", func() error { return yields(`up{job!="culvert"} == 1`, up) })
 	check(t, yields(`count_over_time(kubelet_node_name[1h]) or count_over_time(served_by[1h])`, origins))
+	t.Run("watching Culvert", func(t *testing.T) { testMonitoring(t, api) })
 }
 
 func installMetricsServer(t *testing.T, nameserver string) {
