@@ -33,8 +33,9 @@ func TestForbiddenImports(t *testing.T) {
 	}{
 		{"cmd/culvert-agent", "edge devices are small and may be stolen", []string{
 			"culvert.dev/culvert/pkg/server", "culvert.dev/culvert/pkg/internal/pki/authority", "culvert.dev/culvert/pkg/internal/door",
-			"github.com/coreos/go-iptables", "github.com/miekg/dns", "github.com/vishvananda/netlink",
+			"github.com/coreos/go-iptables", "github.com/miekg/dns", "github.com/vishvananda/netlink", "google.golang.org/grpc",
 		}},
+		{"cmd/culvert-agent", "the plugin's libraries are large", []string{"culvert.dev/culvert/pkg/plugin", "k8s.io/cli-runtime"}},
 		{"pkg/link", "the link knows nothing of Kubernetes", []string{"k8s.io", "sigs.k8s.io", "culvert.dev/culvert/pkg/internal"}},
 		{"cmd/...", "programs link no test code", tooling},
 	} {
