@@ -16,7 +16,9 @@ import (
 )
 
 func writeFlags(t *testing.T, p *page) {
-	t.Setenv("NODE_NAME", "") // It is a default.
+	for _, variable := range []string{"NODE_NAME", "POD_NAME"} { // They would show as defaults.
+		t.Setenv(variable, "")
+	}
 	p.paragraph("# Flags")
 	p.paragraph("The chart sets the server's and the agent's flags from its [values](values.md), and adds `server.extraArgs` and\n" +
 		"`agent.extraArgs`. Both programs also take klog's flags, and [yurt-tunnel's](../migrating.md). The plugin also takes\n" +
