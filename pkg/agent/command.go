@@ -1,5 +1,6 @@
 // Package agent is culvert-agent: it links an edge node to a server, and
-// connects the streams that arrive to the node's own listed ports.
+// connects the streams that arrive to the node's own listed ports. Its command
+// "member" does the same for a whole cluster.
 //
 // Only bad configuration ends it. Anything else that it lacks, it waits for,
 // and names in its log, in the answer to /readyz and in an Event on its Node.
@@ -64,7 +65,7 @@ func NewCommand() *cobra.Command {
 	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
 	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the health address")
 	o.addYurtFlags(flags)
-	command.AddCommand(newClaimCommand())
+	command.AddCommand(newClaimCommand(), newMemberCommand())
 	return command
 }
 

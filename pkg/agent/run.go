@@ -92,7 +92,7 @@ func (o *options) run(ctx context.Context) error {
 	registerLinked(registry, ready)
 
 	tasks.Go(func() { holder.Run(ctx) })
-	tasks.Go(func() { onRenewal(ctx, holder, servers.Renewed) })
+	tasks.Go(func() { servers.FollowRenewals(ctx, holder) })
 	tasks.Go(func() { line.Run(ctx) })
 	tasks.Go(func() { complaints.Run(ctx) })
 	tasks.Go(func() {
@@ -102,17 +102,6 @@ func (o *options) run(ctx context.Context) error {
 		})
 	})
 	return daemon.ServeStatus(ctx, health, daemon.StatusRoutes(registry, ready, o.profiling))
-}
-
-func onRenewal(ctx context.Context, holder *pki.Holder, do func()) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-holder.Changed():
-			do()
-		}
-	}
 }
 
 // addresses prefers the flag to what the server publishes.

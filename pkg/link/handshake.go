@@ -50,12 +50,24 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 // session held for the same authenticated identity as conn's: the link itself
 // checks only that the peer knows the session's id.
 func Accept(ctx context.Context, conn net.Conn, previous *Session, meta Meta, cfg *Config) (*Session, error) {
+	return AcceptFunc(ctx, conn, func(Meta) (*Session, *Error) { return previous, nil }, meta, cfg)
+}
+
+// AcceptFunc is Accept for an identity that may hold several sessions. find gets
+// the meta of the peer's hello, and returns the previous session or a refusal.
+func AcceptFunc(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Error), meta Meta, cfg *Config) (*Session, error) {
+	var previous *Session
 	config, c := cfg.withDefaults(), newConnection(conn)
 	mine := newHello(config, meta)
 	var theirs hello
 	err := c.during(ctx, func() (err error) {
 		if theirs, err = c.readHello(); err != nil {
 			return err
+		}
+		var why *Error
+		if previous, why = find(theirs.meta); why != nil {
+			_ = c.writeRefusal(why) // The peer is turned away whether or not it hears why.
+			return why
 		}
 		mine.session, mine.received = previous.resumePoint(false)
 		if mine.session == "" || mine.session != theirs.session {
@@ -90,10 +102,14 @@ func Refuse(ctx context.Context, conn net.Conn, why *Error) {
 		if _, err := c.readHello(); err != nil {
 			return err
 		}
-		defer time.AfterFunc(lingerTime, c.close).Stop()
-		_, err := conn.Write(appendFrame(nil, kindGoodbye, appendError(nil, why)))
-		return err
+		return c.writeRefusal(why)
 	})
+}
+
+func (c *connection) writeRefusal(why *Error) error {
+	defer time.AfterFunc(lingerTime, c.close).Stop()
+	_, err := c.conn.Write(appendFrame(nil, kindGoodbye, appendError(nil, why)))
+	return err
 }
 
 func newHello(config Config, meta Meta) hello {

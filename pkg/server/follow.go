@@ -25,6 +25,7 @@ func (s *server) follow(ctx context.Context, tasks *errgroup.Group) {
 		s.mesh.Run,
 		s.hosts.Run,
 		s.followInfo,
+		s.followMembers,
 		s.logReadiness,
 		func(ctx context.Context) { s.cluster.Views.Follow(ctx, s.applyView) },
 	} {
@@ -96,7 +97,7 @@ func (s *server) greeting() tether.Greeting {
 		greeting.Info = info.Revision
 	}
 	if view := s.cluster.Views.Get(); view != nil {
-		greeting.Spread = s.spread(view.EdgeNodes, len(s.mesh.Serving()), greeting.Draining)
+		greeting.Spread = s.spread(view.EdgeNodes+int(s.memberAgents.Load()), len(s.mesh.Serving()), greeting.Draining)
 	}
 	return greeting
 }

@@ -39,17 +39,17 @@ type options struct {
 	edgeSelectors []string
 	foreign       *daemon.ForeignFlags
 
-	bindAddress                             string
-	link, address, name, http, metrics, dns port
-	firstTLSPort                            uint16
-	allowed                                 *daemon.List[netip.Prefix]
-	connect, konnectivity, loopback         port
-	egress                                  egressOptions
-	stock                                   stockOptions
-	readOnlyPort                            uint16
-	serverAddresses                         *daemon.List[uplink.Address]
-	kubeletPort                             uint16
-	portsDir                                string
+	bindAddress                              string
+	link, address, name, http, metrics, dns  port
+	firstTLSPort                             uint16
+	allowed                                  *daemon.List[netip.Prefix]
+	connect, konnectivity, loopback, members port
+	egress                                   egressOptions
+	stock                                    stockOptions
+	readOnlyPort                             uint16
+	serverAddresses                          *daemon.List[uplink.Address]
+	kubeletPort                              uint16
+	portsDir                                 string
 
 	intercept    bool
 	backend      string
@@ -76,10 +76,11 @@ type options struct {
 	maxCSRsPerNode                  int
 	bufferBudget                    daemon.Size
 
-	nodeCondition bool
-	auditLog      string
-	shutdownGrace time.Duration
-	profiling     bool
+	membersEnabled bool
+	nodeCondition  bool
+	auditLog       string
+	shutdownGrace  time.Duration
+	profiling      bool
 }
 
 func newOptions() *options {
@@ -94,6 +95,7 @@ func newOptions() *options {
 		connect:         port{name: "connect", purpose: "HTTPConnect over mutual TLS", number: 8131, allowed: ranges()},
 		konnectivity:    port{name: "konnectivity", purpose: "stock konnectivity agents", number: 8132},
 		loopback:        port{name: "loopback", purpose: "kubectl culvert connect, on 127.0.0.1 only", number: overview.DefaultLoopbackPort, host: "127.0.0.1"},
+		members:         port{name: "members", purpose: "HTTP CONNECT to member clusters", number: 10292, allowed: ranges()},
 		allowed:         ranges(),
 		hostAddresses:   daemon.NewAddresses(),
 		dnsAnswer:       daemon.NewAddresses(),
@@ -105,7 +107,7 @@ func newOptions() *options {
 }
 
 func (o *options) ports() []*port {
-	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns, &o.connect, &o.konnectivity, &o.loopback}
+	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns, &o.connect, &o.konnectivity, &o.loopback, &o.members}
 }
 
 // serves reports whether a port's feature is on.
@@ -117,6 +119,8 @@ func (o *options) serves(p *port) bool {
 		return o.serveDNS
 	case &o.connect:
 		return o.egress.tlsDir != ""
+	case &o.members:
+		return o.membersEnabled
 	case &o.konnectivity:
 		return o.stock.tlsDir != ""
 	}
@@ -175,6 +179,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.IntVar(&o.maxCSRsPerNode, "max-csrs-per-node", 10, "the most certificate requests of one node in a minute")
 	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
 
+	flags.BoolVar(&o.membersEnabled, "members", false, "let member clusters join and link, and serve --members-port")
 	flags.BoolVar(&o.nodeCondition, "node-condition", true, "keep the condition CulvertConnected on edge nodes")
 	flags.StringVar(&o.auditLog, "audit-log", "", "a file, or - for standard output, that gets a JSON line for each connection")
 	flags.DurationVar(&o.shutdownGrace, "shutdown-grace", 3*time.Second, "how long a stopping replica goes on serving open streams")

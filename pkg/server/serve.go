@@ -42,6 +42,9 @@ func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
 	if s.intercept {
 		tasks.Go(func() error { return doors.ServeAddress(ctx, s.fenced(&s.address)) })
 	}
+	if s.membersEnabled {
+		tasks.Go(func() error { return doors.ServeMembers(ctx, s.fenced(&s.members)) })
+	}
 	s.serveEgress(ctx, tasks, doors)
 	further := &namedoors.Listeners{Layout: s.layout(), Views: &s.cluster.Views, Doors: doors, Listen: s.listenByName}
 	tasks.Go(func() error {
@@ -82,6 +85,9 @@ func (s *server) serveLinks(ctx context.Context) error {
 		HandshakeTimeout: s.handshakeTimeout,
 		MaxHeaderBytes:   s.maxHeaderBytes,
 		Reporter:         s.reporter,
+	}
+	if s.membersEnabled {
+		links.Enrol = s.hub.desk.Receive
 	}
 	return links.Serve(ctx, s.sockets.tcp[&s.link])
 }

@@ -60,8 +60,11 @@ type server struct {
 	guests *replicas.Host
 	mesh   *replicas.Mesh
 	router *router.Router
+	hub    hubParts
 
 	draining atomic.Bool
+	// memberAgents is about how many the members have, for spreading their redials.
+	memberAgents atomic.Int64
 }
 
 // newServer builds the parts and starts none.
@@ -87,6 +90,9 @@ func newServer(ctx context.Context, o *options, p parsed, opened *sockets) (*ser
 		s.interceptor = dnat.New(dnat.Options{Backend: p.backend, DoorPort: o.address.number, Resync: o.resyncPeriod})
 	}
 	s.buildReporter(ctx)
+	if err := s.buildHub(); err != nil {
+		return nil, err
+	}
 	s.buildLinks(ctx)
 	if err := s.buildLeader(); err != nil {
 		return nil, err
@@ -124,6 +130,7 @@ func (s *server) buildLinks(ctx context.Context) {
 		Link:    link.Config{Budget: s.budget, MaxStreams: s.maxStreamsPerLink},
 		NodeUID: s.cluster.NodeUID,
 		Revoked: s.revoked.Values,
+		Members: s.hub.links,
 		LinkedElsewhere: func(node string) time.Time {
 			location, _ := s.mesh.Locate(node)
 			return location.Since
@@ -144,7 +151,7 @@ func (s *server) buildLinks(ctx context.Context) {
 		Stopping:  s.recallRelayed,
 	})
 	s.hosts = sources.NewHosts(ctx, s.hostAddresses.Values, s.mesh.IsReplica)
-	s.router = router.New(router.Options{View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Unaware: s.linkable, Reporter: s.reporter})
+	s.router = router.New(router.Options{View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Unaware: s.linkable, Reporter: s.reporter, Members: s.hub.routes})
 }
 
 func (s *server) isSelf(endpoint netip.AddrPort) bool {
@@ -174,6 +181,7 @@ func (s *server) buildLeader() error {
 		Revoked:        s.revoked.Values,
 		MaxCSRsPerNode: s.maxCSRsPerNode,
 		NodeUID:        s.cluster.NodeUID,
+		MemberUID:      s.hub.uid,
 		Registerer:     s.registry,
 	})
 	if err != nil {
@@ -200,6 +208,9 @@ func (s *server) buildLeader() error {
 			publisher.ServicePorts(s.layout()),
 			publisher.Clashes(s.reporter),
 		},
+	}
+	if s.membersEnabled {
+		s.election.Duties = append(s.election.Duties, s.hub.statuses.Run)
 	}
 	if s.yurtHosts {
 		s.election.Duties = append(s.election.Duties, publisher.YurtHosts)

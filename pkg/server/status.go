@@ -101,6 +101,9 @@ func (s *server) registerGauges() {
 		gauge("edge_nodes", "Edge nodes, by whether any replica holds their link.", prometheus.Labels{"state": state}, func() int {
 			return len(slices.DeleteFunc(slices.Collect(s.edgeNodes), func(node string) bool { return s.linked(node) != linked }))
 		})
+		if s.membersEnabled {
+			gauge("member_clusters", "Member clusters, by whether any replica holds a link of theirs.", prometheus.Labels{"state": state}, func() int { return s.countMembers(linked) })
+		}
 	}
 	gauge("leader", "Whether this replica is the leader.", nil, func() int {
 		if s.election.Leading() {

@@ -101,7 +101,7 @@ func connectStatus(reason refusal.Reason) int {
 		return http.StatusBadRequest
 	case refusal.Forbidden:
 		return http.StatusForbidden
-	case refusal.UnknownNode:
+	case refusal.UnknownNode, refusal.UnknownMember:
 		return http.StatusNotFound
 	case refusal.AmbiguousAddress:
 		return http.StatusConflict

@@ -38,6 +38,7 @@ const (
 	Connect   Kind = "connect"
 	GRPC      Kind = "grpc"
 	Loopback  Kind = "loopback"
+	Members   Kind = "members"
 )
 
 // Egress reports whether the door serves an apiserver's egress selector, which

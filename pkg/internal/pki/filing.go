@@ -61,9 +61,7 @@ type filing struct {
 
 // await returns the CSR once it is issued. It fails only if the CSR is denied or ctx ends.
 func (f *filing) await(ctx context.Context, client csrClient, wanted *csr) (*csr, error) {
-	// With a name of its own, a CSR can be sent again when the answer was lost.
-	sum := sha256.Sum256(wanted.Spec.Request)
-	wanted.GenerateName, wanted.Name = "", fmt.Sprintf("culvert-%s-%.200s-%x", f.role, f.node, sum[:5])
+	wanted.GenerateName, wanted.Name = "", csrName(f.role, f.node, wanted.Spec.Request)
 
 	var troubleSince, lastLine time.Time
 	for {
@@ -100,6 +98,12 @@ func (f *filing) await(ctx context.Context, client csrClient, wanted *csr) (*csr
 		case <-time.After(outagePause(troubleSince)):
 		}
 	}
+}
+
+// csrName follows from the content, so that a CSR can be sent again when the answer was lost.
+func csrName(role Role, name string, content []byte) string {
+	sum := sha256.Sum256(content)
+	return fmt.Sprintf("culvert-%s-%.200s-%x", role, name, sum[:5])
 }
 
 // follow files the CSR if need be and watches it. It returns nil and no error

@@ -24,12 +24,25 @@ type HolderOptions struct {
 	Name string
 	// Dir holds the certificate across restarts. Empty keeps it in memory only.
 	Dir string
+	// Issuer takes the place of Client and Dir for a member.
+	Issuer Issuer
+}
+
+// Issuer gets and keeps the certificates of a holder that cannot file CSRs itself.
+// Each comes as one text: the certificate and then its key, in PEM.
+type Issuer interface {
+	// Stored returns the certificate to start with, or nil.
+	Stored() []byte
+	// Issue returns a successor to the last one, waiting for as long as that
+	// takes. Meanwhile it tells report what it waits for.
+	Issue(ctx context.Context, report func(error)) ([]byte, error)
 }
 
 // Holder keeps one certificate valid. It has at most one CSR open at a time,
 // and calls the apiserver only while it has.
 type Holder struct {
 	client kubernetes.Interface
+	issuer Issuer // nil unless it takes client's place
 	store  store
 	// wall is the clock that certificates' dates are held to. Pauses are
 	// measured by time.Now's monotonic reading, which no one can set.
@@ -56,7 +69,7 @@ type Holder struct {
 
 // NewHolder loads the stored certificate, if it is usable. It fails only on bad options.
 func NewHolder(ctx context.Context, options HolderOptions) (*Holder, error) {
-	if options.Role != Agent && options.Role != Server {
+	if options.Role != Agent && options.Role != Server && options.Role != Member {
 		return nil, fmt.Errorf("unknown role %q", options.Role)
 	}
 	if faults := validation.IsDNS1123Subdomain(options.Name); len(faults) > 0 {
@@ -69,6 +82,7 @@ func NewHolder(ctx context.Context, options HolderOptions) (*Holder, error) {
 	}
 	h := &Holder{
 		client:    options.Client,
+		issuer:    options.Issuer,
 		store:     store{dir: options.Dir, role: options.Role, node: options.Name},
 		wall:      time.Now,
 		wake:      make(chan struct{}, 1),
@@ -76,7 +90,7 @@ func NewHolder(ctx context.Context, options HolderOptions) (*Holder, error) {
 		failures:  backoff{first: 5 * time.Second, longest: 5 * time.Minute},
 		forcedGap: backoff{first: 5 * time.Second, longest: 30 * time.Minute},
 	}
-	stored, err := h.store.load()
+	stored, err := h.load()
 	switch {
 	case err == nil:
 		h.hold(stored)
@@ -85,6 +99,17 @@ func NewHolder(ctx context.Context, options HolderOptions) (*Holder, error) {
 		klog.FromContext(ctx).Info("Replacing unusable stored state", "file", h.store.path(), "cause", err)
 	}
 	return h, nil
+}
+
+func (h *Holder) load() (*tls.Certificate, error) {
+	if h.issuer == nil {
+		return h.store.load()
+	}
+	text := h.issuer.Stored()
+	if len(text) == 0 {
+		return nil, fs.ErrNotExist
+	}
+	return h.store.parse(text, text)
 }
 
 // Current returns the certificate, or nil if none is valid by this host's clock.

@@ -25,14 +25,24 @@ const ServerName = "server.culvert.internal"
 // Role is what a certificate lets its holder be.
 type Role string
 
-// The roles. A server also dials other servers; an agent only dials.
+// The roles. A server also dials other servers; the others only dial. A member
+// is a whole cluster, and its name stands wherever the others have a node's.
 const (
 	Agent  Role = "agent"
 	Server Role = "server"
+	Member Role = "member"
 )
 
 // SignerName is the signer that the role's CSRs name.
 func (r Role) SignerName() string { return "culvert.dev/" + string(r) }
+
+// Noun is what a message calls the thing that the role's holder is named after.
+func (r Role) Noun() string {
+	if r == Member {
+		return "member"
+	}
+	return "node"
+}
 
 // Usages are the usages that the role's CSRs ask for.
 func (r Role) Usages() []certificatesv1.KeyUsage {
@@ -69,9 +79,9 @@ func (r Role) organization() string { return "culvert:" + string(r) + "s" }
 // Identity is what a certificate says of its holder.
 type Identity struct {
 	Role Role
-	// Name is the name of the holder's node.
+	// Name is the name of the holder's Node, or MemberCluster.
 	Name string
-	// NodeUID tells that Node from a later one of the same name. A server's may be empty.
+	// NodeUID tells that object from a later one of the same name. A server's may be empty.
 	NodeUID string
 	Expires time.Time
 }
@@ -107,7 +117,7 @@ var errNoPeerCertificate = errors.New("the peer showed no certificate")
 
 // IdentityOf reads a certificate without verifying it.
 func IdentityOf(leaf *x509.Certificate) (Identity, error) {
-	for _, role := range []Role{Agent, Server} {
+	for _, role := range []Role{Agent, Server, Member} {
 		if node, ok := role.NodeIn(leaf.Subject); ok && !leaf.IsCA {
 			return Identity{Role: role, Name: node, NodeUID: leaf.Subject.SerialNumber, Expires: leaf.NotAfter}, nil
 		}
@@ -115,7 +125,7 @@ func IdentityOf(leaf *x509.Certificate) (Identity, error) {
 	return Identity{}, &strangerError{describe(leaf)}
 }
 
-// strangerError means that a certificate is neither a Culvert server's nor an agent's.
+// strangerError means that a certificate has none of Culvert's roles.
 type strangerError struct{ certificate string }
 
 func (e *strangerError) Error() string { return e.certificate + " is not a Culvert certificate" }

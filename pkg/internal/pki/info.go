@@ -64,6 +64,9 @@ func ParseInfo(data map[string]string) (*Info, error) {
 	return &Info{Trust: trust, Addresses: strings.Fields(data[InfoAddressesKey]), Revision: revision(data), data: maps.Clone(data)}, nil
 }
 
+// Data returns what ParseInfo read. Do not change it.
+func (i *Info) Data() map[string]string { return i.data }
+
 // InfoData returns the keys of culvert-info from which ParseInfo rebuilds t.
 func (t *Trust) InfoData() map[string]string {
 	data := map[string]string{infoBundleKey: string(EncodePEM(t.roots...)), infoLifetimeKey: t.lifetime.String()}

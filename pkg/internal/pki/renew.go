@@ -108,7 +108,7 @@ func (h *Holder) renew(ctx context.Context, reason string) {
 	logger.Info("Requesting a certificate", "role", h.store.role, "reason", reason)
 	terms := h.Trust().terms()
 
-	pair, err := request(ctx, h.client, h.store.role, h.store.node, h.setObstacle)
+	pair, err := h.obtain(ctx)
 	var issued *tls.Certificate
 	if err == nil {
 		if issued, err = h.store.parse(pair.certificatePEM, pair.keyPEM); err != nil {
@@ -137,6 +137,14 @@ func (h *Holder) renew(ctx context.Context, reason string) {
 		h.holdOff(ctx, fmt.Errorf("a certificate issued just now ends at %s: this host's clock is ahead, most likely, "+
 			"or else the CA is about to expire; check time synchronisation", stamp(issued.Leaf.NotAfter)))
 	}
+}
+
+func (h *Holder) obtain(ctx context.Context) (keyPair, error) {
+	if h.issuer == nil {
+		return request(ctx, h.client, h.store.role, h.store.node, h.setObstacle)
+	}
+	text, err := h.issuer.Issue(ctx, h.setObstacle)
+	return keyPair{text, text}, err
 }
 
 func (h *Holder) adopt(issued *tls.Certificate, askedUnder string) (alreadyDue bool) {

@@ -48,7 +48,8 @@ func (s store) parse(certificatePEM, keyPEM []byte) (*tls.Certificate, error) {
 		return nil, err
 	}
 	if identity.Role != s.role || identity.Name != s.node {
-		return nil, fmt.Errorf("the certificate is for the %s of node %q, and this is the %s of node %q", identity.Role, identity.Name, s.role, s.node)
+		return nil, fmt.Errorf("the certificate is for the %s of %s %q, and this is the %s of %s %q",
+			identity.Role, identity.Role.Noun(), identity.Name, s.role, s.role.Noun(), s.node)
 	}
 	// Peers trust the issuing CA itself, so a chain would only cost them memory.
 	certificate.Certificate = certificate.Certificate[:1]

@@ -14,9 +14,10 @@ type Reason string
 // The reasons.
 const (
 	UnknownNode      Reason = "UnknownNode"      // no node has that name or address
+	UnknownMember    Reason = "UnknownMember"    // no member cluster has that name
 	AmbiguousAddress Reason = "AmbiguousAddress" // several edge nodes have that address
 	PortNotListed    Reason = "PortNotListed"    // the administrator has not listed the port
-	NoAgent          Reason = "NoAgent"          // the edge node has no link
+	NoAgent          Reason = "NoAgent"          // the edge node, or member, has no link
 	NoAddress        Reason = "NoAddress"        // the cloud node has no address that may be dialled
 	Forbidden        Reason = "Forbidden"        // the agent's policy said no
 	DialFailed       Reason = "DialFailed"       // the last hop was refused or unreachable

@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"slices"
@@ -59,17 +60,33 @@ func (t *Tether) connect(ctx context.Context, old *hold, purpose need) (*hold, e
 		old = nil
 	}
 
+	var fresh *hold
+	err = tryEach(ctx, t.options.Dialer, addresses, headStart, func(winner *dial) (err error) {
+		if purpose == needLink && old != nil && old.session.State() == link.Connected {
+			_ = winner.conn.Close()
+			return errRecovered
+		}
+		fresh, err = t.handshake(ctx, winner, old)
+		return err
+	})
+	return fresh, err
+}
+
+// Visit is for an errand beside the link. It calls use, which owns the
+// connection, for one server after another until that succeeds.
+func Visit(ctx context.Context, dialer *uplink.Dialer, addresses []uplink.Address, use func(net.Conn) error) error {
+	return tryEach(ctx, dialer, order(addresses, nil, needLink), maxHeadStart, func(winner *dial) error { return use(winner.conn) })
+}
+
+// tryEach uses up addresses, and gives each connection to use until that succeeds.
+func tryEach(ctx context.Context, dialer *uplink.Dialer, addresses []uplink.Address, headStart time.Duration, use func(*dial) error) error {
 	var failures attemptError
 	for len(addresses) > 0 {
-		winner, failed := race(ctx, t.options.Dialer, addresses, headStart)
+		winner, failed := race(ctx, dialer, addresses, headStart)
 		if winner != nil {
-			if purpose == needLink && old != nil && old.session.State() == link.Connected {
-				_ = winner.conn.Close()
-				return nil, errRecovered
-			}
-			fresh, err := t.handshake(ctx, winner, old)
-			if err == nil {
-				return fresh, nil
+			err := use(winner)
+			if err == nil || errors.Is(err, errRecovered) {
+				return err
 			}
 			failed = append(failed, dial{address: winner.address, err: err})
 		}
@@ -78,7 +95,7 @@ func (t *Tether) connect(ctx context.Context, old *hold, purpose need) (*hold, e
 			addresses = slices.DeleteFunc(addresses, func(a uplink.Address) bool { return a == failure.address })
 		}
 	}
-	return nil, failures
+	return failures
 }
 
 // order shuffles the addresses, so that a fleet spreads over them. The one in
@@ -166,7 +183,9 @@ func (t *Tether) handshake(ctx context.Context, to *dial, old *hold) (*hold, err
 	chain := conn.ConnectionState().PeerCertificates
 	config := t.options.Link
 	config.Indirect = config.Indirect || !uplink.Direct(to.conn)
-	session, err := link.Connect(ctx, conn, previous, link.Meta{VersionKey: version.String()}, &config)
+	hello := link.Meta{VersionKey: version.String()}
+	maps.Copy(hello, t.options.Hello)
+	session, err := link.Connect(ctx, conn, previous, hello, &config)
 	if err != nil {
 		return nil, t.explain(err)
 	}

@@ -47,6 +47,8 @@ type Options struct {
 	Dialer    *uplink.Dialer
 	// Link configures each session. The tether sets OnState and OnNotice.
 	Link link.Config
+	// Hello holds further keys for each handshake.
+	Hello link.Meta
 	// MaxRetry is the longest wait between attempts.
 	MaxRetry time.Duration
 	// Stay keeps the link at a draining server, for a dialer that wants no other.

@@ -10,14 +10,10 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"sync"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/latest"
@@ -27,19 +23,23 @@ import (
 )
 
 const (
-	readTimeout = 10 * time.Second
-	minPause    = 500 * time.Millisecond
+	minPause = 500 * time.Millisecond
 	// maxPause bounds the wait while there is a copy that may well be right,
 	// and maxFirstPause while there is none.
 	maxPause      = 5 * time.Minute
 	maxFirstPause = 15 * time.Second
 )
 
+// Source is where a copy comes from, and where it outlives the process.
+type Source interface {
+	Fetch(context.Context) (*pki.Info, error)
+	Keep(context.Context, *pki.Info) error
+}
+
 // Directory is the agent's copy of culvert-info.
 type Directory struct {
-	configMaps corev1client.ConfigMapInterface
-	stateDir   string
-	bell       latest.Bell
+	source Source
+	bell   latest.Bell
 
 	mu       sync.Mutex
 	info     *pki.Info
@@ -52,9 +52,9 @@ type Directory struct {
 	readAt    time.Time
 }
 
-// New returns a directory with the copy that stateDir holds, if any.
-func New(ctx context.Context, configMaps corev1client.ConfigMapInterface, stateDir string) *Directory {
-	return &Directory{configMaps: configMaps, stateDir: stateDir, bell: latest.NewBell(), info: pki.LoadInfo(ctx, stateDir)}
+// From returns a directory that starts with a stored copy, which may be nil.
+func From(source Source, stored *pki.Info) *Directory {
+	return &Directory{source: source, bell: latest.NewBell(), info: stored}
 }
 
 // Info returns the copy, or an error that says why there is none.
@@ -67,7 +67,7 @@ func (d *Directory) Info() (*pki.Info, error) {
 	case d.problem != nil:
 		return nil, d.problem
 	}
-	return nil, errors.New("waiting for the apiserver to send ConfigMap " + pki.InfoName)
+	return nil, errors.New("waiting for a copy of ConfigMap " + pki.InfoName)
 }
 
 // Addresses returns the servers' addresses. It passes over forms that it cannot
@@ -104,6 +104,18 @@ func (d *Directory) Unlinked(cause error) {
 	d.unlinked, d.unknownCA = true, d.unknownCA || unknownCA
 	d.mu.Unlock()
 	d.bell.Ring()
+}
+
+// FollowRenewals calls Renewed after each of the holder's, until ctx ends.
+func (d *Directory) FollowRenewals(ctx context.Context, holder *pki.Holder) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-holder.Changed():
+			d.Renewed()
+		}
+	}
 }
 
 // Renewed notes that the agent has a new certificate. Without the read that
@@ -175,7 +187,7 @@ func (d *Directory) doubt() (string, time.Duration) {
 
 func (d *Directory) read(ctx context.Context, changed func(*pki.Info)) {
 	logger := klog.FromContext(ctx)
-	info, err := d.fetch(ctx)
+	info, err := d.source.Fetch(ctx)
 	d.mu.Lock()
 	known := d.info
 	if d.problem = err; err == nil && (known == nil || known.Revision != info.Revision) {
@@ -194,29 +206,8 @@ func (d *Directory) read(ctx context.Context, changed func(*pki.Info)) {
 		return
 	}
 	logger.Info("Read the servers' addresses and trust bundle", "addresses", info.Addresses, "revision", info.Revision)
-	if err := pki.SaveInfo(d.stateDir, info); err != nil {
+	if err := d.source.Keep(ctx, info); err != nil {
 		logger.Error(err, "Cannot keep a copy; after a restart the agent will need the apiserver")
 	}
 	changed(info)
-}
-
-func (d *Directory) fetch(ctx context.Context) (*pki.Info, error) {
-	ctx, cancel := context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	configMap, err := d.configMaps.Get(ctx, pki.InfoName, metav1.GetOptions{})
-	switch {
-	case apierrors.IsNotFound(err):
-		return nil, fmt.Errorf("waiting for culvert-server to publish ConfigMap %s; check that the server is running", pki.InfoName)
-	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
-		return nil, fmt.Errorf("the apiserver does not let the agent read ConfigMap %s; check its credentials and role: %w", pki.InfoName, err)
-	case pki.WrongDates(err):
-		return nil, fmt.Errorf("cannot verify the apiserver: %w", pki.BlameClock(err))
-	case err != nil:
-		return nil, fmt.Errorf("cannot reach the apiserver; if this node cannot use that address, set the chart's agent.apiServer: %w", err)
-	}
-	info, err := pki.ParseInfo(configMap.Data)
-	if err != nil {
-		return nil, fmt.Errorf("waiting for culvert-server to complete ConfigMap %s: %w", pki.InfoName, err)
-	}
-	return info, nil
 }

@@ -15,11 +15,9 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/ports"
 	"culvert.dev/culvert/pkg/internal/tether"
-	"culvert.dev/culvert/pkg/internal/throttle"
 	"culvert.dev/culvert/pkg/link"
 )
 
@@ -27,49 +25,27 @@ const dialTimeout = 5 * time.Second
 
 // Node serves the streams that a server opens.
 type Node struct {
+	*Carrier
 	name      string
 	addresses []netip.Addr
 	ports     func() ports.Set
-	streams   *prometheus.CounterVec
-	repeats   *throttle.Repeats
 }
 
 // New returns the node called name. Its addresses may be empty or go stale:
 // those of the machine's interfaces then serve.
 func New(name string, addresses []netip.Addr, listed func() ports.Set, registerer prometheus.Registerer) *Node {
-	streams := prometheus.NewCounterVec(prometheus.CounterOpts{
-		Name: "culvert_agent_streams_total",
-		Help: "Streams that a server opened, by outcome.",
-	}, []string{"outcome"})
-	registerer.MustRegister(streams)
-	return &Node{name: name, addresses: addresses, ports: listed, streams: streams, repeats: throttle.New(time.Minute, 10)}
-}
-
-// Serve carries one stream to its end.
-func (n *Node) Serve(ctx context.Context, stream *link.Stream) {
-	conn, refused := n.open(ctx, stream.Target())
-	if refused != nil {
-		n.streams.WithLabelValues(string(refused.Code)).Inc()
-		if n.repeats.Allow(refused.Message) {
-			klog.FromContext(ctx).Info("Refused a stream", "cause", refused.Message)
-		}
-		stream.Reset(refused)
-		return
-	}
-	n.streams.WithLabelValues("Connected").Inc()
-	stream.Confirm()
-	if _, _, err := link.Join(stream, conn); err != nil {
-		klog.FromContext(ctx).V(4).Info("A stream ended early", "port", stream.Target().Port, "cause", err)
-	}
+	n := &Node{name: name, addresses: addresses, ports: listed}
+	n.Carrier = NewCarrier(n.open, registerer)
+	return n
 }
 
 func (n *Node) open(ctx context.Context, target link.Target) (net.Conn, *link.Error) {
 	listed := n.ports()
 	if target.Node != n.name {
-		return nil, refuse(link.CodeForbidden, "the agent on node %s dials only its own node, not %.253q", n.name, target.Node)
+		return nil, Refuse(link.CodeForbidden, "the agent on node %s dials only its own node, not %.253q", n.name, target.Node)
 	}
 	if !listed.Connectable(target.Port) {
-		return nil, refuse(link.CodeForbidden, "the agent on node %s does not have port %d listed; "+
+		return nil, Refuse(link.CodeForbidden, "the agent on node %s does not have port %d listed; "+
 			"add it to the chart's ports values, or wait a minute for a change to reach the node", n.name, target.Port)
 	}
 
@@ -80,13 +56,9 @@ func (n *Node) open(ctx context.Context, target link.Target) (net.Conn, *link.Er
 	case err == nil:
 		return conn, nil
 	case ctx.Err() != nil || isTimeout(err):
-		return nil, refuse(tether.CodeDialTimeout, "port %d on node %s did not answer in %s; check the node's firewall", target.Port, n.name, dialTimeout)
+		return nil, Refuse(tether.CodeDialTimeout, "port %d on node %s did not answer in %s; check the node's firewall", target.Port, n.name, dialTimeout)
 	}
-	return nil, refuse(link.CodeDialFailed, "the agent on node %s cannot connect to port %d (%v); check that the program there is running", n.name, target.Port, err)
-}
-
-func refuse(code link.Code, format string, args ...any) *link.Error {
-	return &link.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+	return nil, Refuse(link.CodeDialFailed, "the agent on node %s cannot connect to port %d (%v); check that the program there is running", n.name, target.Port, err)
 }
 
 func isTimeout(err error) bool {

@@ -40,7 +40,11 @@ func (d *desk) answer(ctx context.Context, l *lane, request *csr) error {
 	case d.ManualApproval:
 		return d.leaveToPerson(ctx, l, request, identity)
 	}
-	addCondition(request, certificatesv1.CertificateApproved, "OwnNode", "The requester is on the node that it names.")
+	reason, message := "OwnNode", "The requester is on the node that it names."
+	if l.role == pki.Member {
+		reason, message = "KnownMember", "A server filed the request for the member that it names."
+	}
+	addCondition(request, certificatesv1.CertificateApproved, reason, message)
 	if _, err := d.Client.CertificatesV1().CertificateSigningRequests().UpdateApproval(ctx, request.Name, request, metav1.UpdateOptions{}); err != nil {
 		return fmt.Errorf("approve: %w", err)
 	}
@@ -52,13 +56,20 @@ func (d *desk) examine(ctx context.Context, role pki.Role, request *csr) (pki.Id
 	if err != nil {
 		return pki.Identity{}, nil, err
 	}
+	if role == pki.Member {
+		node = request.Annotations[pki.MemberAnnotation]
+	}
 	key, err := d.review(request, role, node)
 	if err != nil {
 		return pki.Identity{}, nil, err
 	}
 	since, ok := d.ledger.admit(applicant{role, node}, request)
 	if !ok {
-		return pki.Identity{}, nil, deny(reasonLimit, "node %q made more than %d requests in a minute; see the server's --max-csrs-per-node", node, d.MaxCSRsPerNode)
+		return pki.Identity{}, nil, deny(reasonLimit, "%s %q made more than %d requests in a minute; see the server's --max-csrs-per-node", role.Noun(), node, d.MaxCSRsPerNode)
+	}
+	if role == pki.Member {
+		identity, err := d.member(node, request, since)
+		return identity, key, err
 	}
 
 	// Nothing is routed by a server's name, so it need not wait for its Node.
@@ -70,6 +81,18 @@ func (d *desk) examine(ctx context.Context, role pki.Role, request *csr) (pki.Id
 		return pki.Identity{}, nil, deny(reasonNoNode, "there is no Node %q; check that its kubelet has registered", node)
 	}
 	return pki.Identity{Role: role, Name: node, NodeUID: uid}, key, nil
+}
+
+// member keeps a request from outliving the MemberCluster that it was filed for.
+func (d *desk) member(name string, request *csr, since time.Time) (pki.Identity, error) {
+	uid, known := d.MemberUID(name)
+	switch {
+	case known && uid == request.Annotations[pki.MemberUIDAnnotation]:
+		return pki.Identity{Role: pki.Member, Name: name, NodeUID: uid}, nil
+	case time.Since(since) < nodeGrace:
+		return pki.Identity{}, errNodeUnknown
+	}
+	return pki.Identity{}, deny(reasonNoMember, "the MemberCluster %q that the request was filed for is gone", name)
 }
 
 func (d *desk) refuse(ctx context.Context, role pki.Role, request *csr, why *denial) error {

@@ -50,6 +50,8 @@ type Options struct {
 
 	// NodeUID looks in a cache, which may lag.
 	NodeUID func(name string) (uid string, ok bool)
+	// MemberUID is the same for MemberClusters. It is nil unless members are on.
+	MemberUID func(name string) (uid string, ok bool)
 	// Registerer may be nil.
 	Registerer prometheus.Registerer
 }

@@ -21,7 +21,7 @@ import (
 // Each answer waits on two writes, and etcd commits concurrent ones together.
 const workersPerRole = 8
 
-// desk answers the CSRs of Culvert's two signers, for one term.
+// desk answers the CSRs of Culvert's signers, for one term.
 type desk struct {
 	*Options
 	metrics *metrics
@@ -48,7 +48,11 @@ func newDesk(options *Options, metrics *metrics) *desk {
 		limitLog:  rate.Sometimes{Interval: time.Minute},
 		errorLog:  rate.Sometimes{Interval: 30 * time.Second},
 	}
-	for _, role := range []pki.Role{pki.Server, pki.Agent} {
+	roles := []pki.Role{pki.Server, pki.Agent}
+	if options.MemberUID != nil {
+		roles = append(roles, pki.Member)
+	}
+	for _, role := range roles {
 		l := &lane{role: role}
 		l.queue = workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](50*time.Millisecond, 3*time.Second))
 		l.open = kube.NewMirror(options.Client.CertificatesV1().CertificateSigningRequests(),

@@ -32,6 +32,7 @@ const (
 	reasonOtherNode  = "OtherNode"
 	reasonRevoked    = "NodeRevoked"
 	reasonNoNode     = "NodeNotFound"
+	reasonNoMember   = "MemberNotFound"
 	reasonMalformed  = "MalformedRequest"
 	reasonSubject    = "WrongSubject"
 	reasonNames      = "WrongNames"
@@ -65,7 +66,7 @@ func (o *Options) requesterNode(ctx context.Context, request *csr, role pki.Role
 		return node, nil
 	}
 	account := o.AgentAccount
-	if role == pki.Server {
+	if role != pki.Agent { // A server files the members' requests too.
 		account = o.ServerAccount
 	}
 	if user != "system:serviceaccount:"+o.Namespace+":"+account {
@@ -101,7 +102,7 @@ func (o *Options) requesterNode(ctx context.Context, request *csr, role pki.Role
 
 // review returns the CSR's key if it asks for just what that node's holder may have.
 func (o *Options) review(request *csr, role pki.Role, node string) (crypto.PublicKey, error) {
-	if slices.ContainsFunc(o.Revoked, func(revoked string) bool { return strings.EqualFold(revoked, node) }) {
+	if role != pki.Member && slices.ContainsFunc(o.Revoked, func(revoked string) bool { return strings.EqualFold(revoked, node) }) {
 		return nil, deny(reasonRevoked, "node %q is revoked; take it off the server's --revoked-nodes to let it back in", node)
 	}
 	block, _ := pem.Decode(request.Spec.Request)
@@ -121,7 +122,7 @@ func (o *Options) review(request *csr, role pki.Role, node string) (crypto.Publi
 
 	named, ok := role.NodeIn(content.Subject)
 	switch {
-	case !ok || len(content.Subject.Names) != 2:
+	case !ok || len(content.Subject.Names) != 2 || role == pki.Member && named != node:
 		return nil, deny(reasonSubject, "the subject must be just %q, not %.300q", role.Subject(node).String(), content.Subject.String())
 	case named != node:
 		return nil, deny(reasonOtherNode, "the request names node %.300q, but comes from node %q; check --node-name", named, node)

@@ -1,5 +1,6 @@
 // Package agents holds the links of the agents at this replica: at most one for
-// each node, and only while the identity behind it is good.
+// each node and a few for each member cluster, and only while the identity
+// behind them is good.
 package agents
 
 import (
@@ -14,6 +15,8 @@ import (
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
@@ -32,6 +35,8 @@ type Options struct {
 	LinkedElsewhere func(node string) time.Time
 	// Changed hears that a node's link came, went or moved. It must not block.
 	Changed func(event, node string, cause error)
+	// Members is nil unless member clusters may link.
+	Members *Members
 }
 
 // Agent is a node's link, as of its latest handshake.
@@ -39,6 +44,8 @@ type Agent struct {
 	Session *link.Session
 	Since   time.Time
 
+	name     string // the node's, or a members.LinkName
+	health   *latest.Value[members.Health]
 	source   netip.Addr
 	identity pki.Identity
 	chain    []*x509.Certificate
@@ -52,12 +59,13 @@ type Registry struct {
 	mu        sync.RWMutex
 	byNode    map[string]*Agent
 	bySession map[*link.Session]*Agent
+	byMember  members.Index
 	histories map[string]*history
 }
 
 // NewRegistry returns an empty registry.
 func NewRegistry(options Options) *Registry {
-	r := &Registry{options: options, byNode: map[string]*Agent{}, bySession: map[*link.Session]*Agent{}, histories: map[string]*history{}}
+	r := &Registry{options: options, byNode: map[string]*Agent{}, bySession: map[*link.Session]*Agent{}, byMember: members.Index{}, histories: map[string]*history{}}
 	r.options.Link.OnState, r.options.Link.OnStream = r.stateChanged, nil
 	return r
 }
@@ -97,24 +105,33 @@ func (r *Registry) Accept(ctx context.Context, conn net.Conn, identity pki.Ident
 		link.Refuse(ctx, conn, why)
 		return nil, why
 	}
-	var previous *link.Session
-	if held := r.held(identity.Name); held != nil && held.identity.NodeUID == identity.NodeUID {
-		previous = held.Session
+	agent, config := &Agent{source: inbound.Source(conn).Addr(), identity: identity, chain: chain}, &r.options.Link
+	if identity.Role == pki.Member {
+		config = r.hearing(agent)
 	}
-	session, err := link.Accept(ctx, conn, previous, greeting.Meta(), &r.options.Link)
+	previous := &Agent{}
+	session, err := link.AcceptFunc(ctx, conn, func(hello link.Meta) (_ *link.Session, why *link.Error) {
+		agent.name, why = linkName(identity, hello)
+		if held := r.held(agent.name); held != nil && held.identity.NodeUID == identity.NodeUID {
+			previous = held
+		}
+		return previous.Session, why
+	}, greeting.Meta(), config)
 	if err != nil {
 		return nil, fmt.Errorf("starting the link: %w", err)
 	}
 
-	agent := &Agent{Session: session, Since: time.Now(), source: inbound.Source(conn).Addr(), identity: identity, chain: chain}
+	event := "linked"
+	if agent.Session, agent.Since = session, time.Now(); session == previous.Session {
+		event, agent.health = "resumed", previous.health // The session keeps its first settings.
+	}
 	agent.expiry = time.AfterFunc(time.Until(identity.Expires), func() {
 		session.Close(&link.Error{Code: tether.CodeStaleIdentity, Message: "the agent's certificate expired without being renewed"})
 	})
 	r.install(agent)
-	if session == previous {
-		r.options.Changed("resumed", identity.Name, nil)
-	} else {
-		r.options.Changed("linked", identity.Name, nil)
+	r.options.Changed(event, agent.name, nil)
+	if identity.Role == pki.Member {
+		r.makeRoom(agent)
 	}
 
 	// Either may have happened before the agent was on the books.
@@ -129,20 +146,24 @@ func (r *Registry) Accept(ctx context.Context, conn net.Conn, identity pki.Ident
 
 func (r *Registry) install(agent *Agent) {
 	r.mu.Lock()
-	old := r.byNode[agent.identity.Name]
+	old := r.byNode[agent.name]
 	if old != nil {
 		old.expiry.Stop()
 		delete(r.bySession, old.Session)
 	}
 	r.historyOf(agent).shookHands(agent, old)
-	r.byNode[agent.identity.Name], r.bySession[agent.Session] = agent, agent
+	r.byNode[agent.name], r.bySession[agent.Session] = agent, agent
+	r.byMember.Add(agent.name)
 	r.mu.Unlock()
 	if old != nil && old.Session != agent.Session {
-		old.Session.Close(&link.Error{Code: link.CodeReplaced, Message: "another agent linked as this node"})
+		old.Session.Close(&link.Error{Code: link.CodeReplaced, Message: "another agent linked under this name"})
 	}
 }
 
 func (r *Registry) objection(identity pki.Identity) *link.Error {
+	if identity.Role == pki.Member {
+		return r.options.Members.objection(identity)
+	}
 	uid, exists := r.options.NodeUID(identity.Name)
 	switch {
 	case slices.Contains(r.options.Revoked, identity.Name):
@@ -165,18 +186,26 @@ func (r *Registry) stateChanged(session *link.Session, state link.State, cause e
 		addTraffic(&r.historyOf(agent).History, session)
 		agent.expiry.Stop()
 		delete(r.bySession, session)
-		delete(r.byNode, agent.identity.Name)
+		delete(r.byNode, agent.name)
+		r.byMember.Remove(agent.name)
 	}
 	r.mu.Unlock()
 	switch {
 	case agent == nil:
 	case state == link.Doubted:
-		r.RecheckMoved(agent.identity.Name)
+		r.stalled(agent)
 	case state == link.Suspended:
-		r.options.Changed("suspended", agent.identity.Name, cause)
-		r.RecheckMoved(agent.identity.Name)
+		r.options.Changed("suspended", agent.name, cause)
+		r.stalled(agent)
 	case state == link.Closed:
-		r.options.Changed("closed", agent.identity.Name, cause)
+		r.options.Changed("closed", agent.name, cause)
+	}
+}
+
+func (r *Registry) stalled(agent *Agent) {
+	r.RecheckMoved(agent.name)
+	if agent.identity.Role == pki.Member {
+		r.options.Members.Stalled(agent.name, agent.Session)
 	}
 }
 
@@ -192,7 +221,7 @@ func (r *Registry) RecheckMoved(node string) {
 	}
 }
 
-// RecheckNodes ends the links of Nodes that were deleted or replaced.
+// RecheckNodes ends the links of Nodes, and of members, that were deleted or replaced.
 func (r *Registry) RecheckNodes() {
 	for _, agent := range r.all() {
 		if why := r.objection(agent.identity); why != nil {
@@ -209,7 +238,7 @@ func (r *Registry) RecheckTrust(trust *pki.Trust) {
 		if agent == nil || agent.chain == nil { // A stock konnectivity agent has none.
 			continue
 		}
-		if err := trust.Verify(agent.chain, pki.Agent); err != nil && r.held(node) == agent {
+		if err := trust.Verify(agent.chain, agent.identity.Role); err != nil && r.held(node) == agent {
 			agent.Session.Close(&link.Error{Code: tether.CodeStaleIdentity, Message: "the agent's certificate is no longer trusted: " + err.Error()})
 		}
 	}

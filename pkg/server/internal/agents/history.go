@@ -7,6 +7,7 @@ import (
 	"unicode"
 
 	"culvert.dev/culvert/pkg/internal/overview"
+	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 )
@@ -35,6 +36,9 @@ func (r *Registry) History(node string) (seen overview.History) {
 
 // historyOf needs r.mu held.
 func (r *Registry) historyOf(agent *Agent) *history {
+	if agent.identity.Role == pki.Member {
+		return &history{} // Its agents come and go under new names, so none is kept.
+	}
 	if r.histories[agent.identity.Name] == nil {
 		r.histories[agent.identity.Name] = &history{}
 	}

@@ -16,7 +16,9 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"culvert.dev/culvert/pkg/internal/enrol"
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
@@ -32,13 +34,15 @@ type Acceptor interface {
 	Accept(context.Context, net.Conn, pki.Identity, []*x509.Certificate, tether.Greeting) (*link.Session, error)
 }
 
-// Port serves the link port. Set every field.
+// Port serves the link port. Set every field, but Enrol only if members may join.
 type Port struct {
 	TLS              *tls.Config
 	Agents, Replicas Acceptor
 	// Relay returns a way to carry a connection to the replica that owns its
 	// session, or nil if that replica is this one, or is gone.
 	Relay func(ctx context.Context, owner string) func(net.Conn)
+	// Enrol reads a member's request, and returns the work of answering it.
+	Enrol func(context.Context, net.Conn) (func(context.Context), error)
 	// Greeting returns what to tell a caller, and Unable why none can be served.
 	Greeting func() tether.Greeting
 	Unable   func() error
@@ -79,6 +83,16 @@ func (p *Port) handle(ctx context.Context, socket net.Conn) {
 		p.Reporter.Stranger("limit", source, err)
 		return
 	}
+	if owner == enrol.Label && p.Enrol != nil {
+		finish, err := p.Enrol(limited, conn)
+		if err != nil {
+			p.Reporter.Stranger("enrolment_refused", source, err)
+			return
+		}
+		leave() // Each member has a limit of its own.
+		finish(ctx)
+		return
+	}
 	if relay := p.Relay(limited, owner); relay != nil {
 		leave() // The owner limits the handshake.
 		relay(conn)
@@ -94,7 +108,11 @@ func (p *Port) handle(ctx context.Context, socket net.Conn) {
 		return
 	}
 	if err := p.admit(limited, secured, identity, owner, before); err != nil {
-		p.Reporter.Link("refused", identity.Name, err)
+		name := identity.Name
+		if identity.Role == pki.Member {
+			name = members.LinkName(name, "")
+		}
+		p.Reporter.Link("refused", name, err)
 	}
 }
 
@@ -158,7 +176,7 @@ func identify(ctx context.Context, conn *tls.Conn) (pki.Identity, error) {
 func (p *Port) admit(ctx context.Context, conn *tls.Conn, identity pki.Identity, owner string, before tether.Greeting) error {
 	greeting := p.Greeting()
 	acceptor, unable := p.Replicas, error(nil)
-	if identity.Role == pki.Agent {
+	if identity.Role != pki.Server {
 		acceptor, unable = p.Agents, p.Unable()
 		if greeting.Draining && owner != greeting.Replica {
 			unable = errors.New("it is stopping")

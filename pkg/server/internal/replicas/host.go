@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
@@ -33,6 +34,8 @@ type announcement struct {
 	Node      string `json:"node,omitempty"`
 	Linked    bool   `json:"linked,omitempty"`
 	AgeMillis int64  `json:"ageMillis,omitempty"`
+	// Health is given for a member's agent, whose Node is a members.LinkName.
+	Health members.Health `json:"health,omitzero"`
 	// Complete follows the first list of all agents.
 	Complete bool `json:"complete,omitempty"`
 }
@@ -164,7 +167,7 @@ func (h *Host) announce(to io.Writer, done <-chan struct{}) error {
 		for _, node := range nodes {
 			news := announcement{Node: node}
 			if agent := h.agents.Get(node); agent != nil {
-				news.Linked, news.AgeMillis = true, time.Since(agent.Since).Milliseconds()
+				news.Linked, news.AgeMillis, news.Health = true, time.Since(agent.Since).Milliseconds(), agent.Health()
 			}
 			_ = lines.Encode(news) // Flush repeats the error.
 		}
@@ -193,7 +196,7 @@ func (h *Host) forward(near *link.Stream) {
 		near.Reset(&link.Error{Code: link.CodeLinkLost, Message: "its agent has just left the replica that held it"})
 		return
 	}
-	far, err := agent.Session.Open(link.Target{Node: target.Node, Port: target.Port})
+	far, err := agent.Session.Open(target)
 	if err != nil {
 		why, ok := errors.AsType[*link.Error](err)
 		if !ok {

@@ -25,6 +25,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
@@ -71,6 +72,8 @@ type Location struct {
 	Session *link.Session
 	// Since is when the agent last linked there.
 	Since time.Time
+	// Health is what a member's agent last said.
+	Health members.Health
 }
 
 // NewMesh returns a mesh that knows no replica until it runs.
@@ -150,6 +153,16 @@ func (m *Mesh) Locate(node string) (best Location, found bool) {
 		}
 	}
 	return best, found
+}
+
+// OfMember names the agents of a member that other replicas have announced.
+func (m *Mesh) OfMember(member string) (names []string) {
+	for _, p := range m.peers.Get() {
+		p.mu.RLock()
+		names = slices.AppendSeq(names, maps.Keys(p.byMember[member]))
+		p.mu.RUnlock()
+	}
+	return names
 }
 
 // Serving returns the nodes of the other replicas that are linked and not stopping.

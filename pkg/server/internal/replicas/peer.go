@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 	"culvert.dev/culvert/pkg/link"
@@ -40,6 +41,9 @@ type peer struct {
 
 	mu     sync.RWMutex
 	agents map[string]time.Time // when each linked there, by this host's clock
+	// These two hold only the agents of members.
+	byMember members.Index
+	health   map[string]members.Health
 }
 
 func newPeer(e endpoint, options Options, stop context.CancelFunc) *peer {
@@ -82,12 +86,13 @@ func (p *peer) linked() (*link.Session, tether.Greeting) {
 func (p *peer) locate(node string) (Location, bool) {
 	p.mu.RLock()
 	since, ok := p.agents[node]
+	health := p.health[node]
 	p.mu.RUnlock()
 	if !ok {
 		return Location{}, false
 	}
 	session, _ := p.linked()
-	return Location{Replica: p.endpoint.node, Session: session, Since: since}, session != nil
+	return Location{Replica: p.endpoint.node, Session: session, Since: since, Health: health}, session != nil
 }
 
 func (p *peer) run(ctx context.Context) {
@@ -118,11 +123,11 @@ func (p *peer) subscribe(session *link.Session) error {
 	}
 	defer stream.Close()
 	p.mu.Lock()
-	p.agents = map[string]time.Time{}
+	p.agents, p.byMember, p.health = map[string]time.Time{}, members.Index{}, map[string]members.Health{}
 	p.mu.Unlock()
 	defer func() {
 		p.mu.Lock()
-		p.agents = nil
+		p.agents, p.byMember, p.health = nil, nil, nil
 		p.mu.Unlock()
 	}()
 
@@ -148,7 +153,13 @@ func (p *peer) learn(news announcement) {
 		p.heard.Store(true)
 	case news.Linked:
 		p.agents[news.Node] = time.Now().Add(-time.Duration(news.AgeMillis) * time.Millisecond)
+		if _, ok := members.OfLink(news.Node); ok {
+			p.byMember.Add(news.Node)
+			p.health[news.Node] = news.Health
+		}
 	default:
 		delete(p.agents, news.Node)
+		delete(p.health, news.Node)
+		p.byMember.Remove(news.Node)
 	}
 }

@@ -22,6 +22,7 @@ type Record struct {
 	Door          door.Kind `json:"door"`
 	Target        string    `json:"target"`
 	Node          string    `json:"node"`
+	Member        string    `json:"member,omitempty"`
 	Port          uint16    `json:"port"`
 	Outcome       string    `json:"outcome"`
 	Aborted       bool      `json:"aborted"`

@@ -16,6 +16,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/internal/throttle"
@@ -121,12 +122,16 @@ func (r *Reporter) Ended(record Record) {
 // Link reports a change of a node's link. cause may be nil.
 func (r *Reporter) Link(event, node string, cause error) {
 	r.linkEvents.WithLabelValues(event).Inc()
+	whose := "node"
+	if _, ok := members.OfLink(node); ok {
+		whose = "member"
+	}
 	switch {
 	case !r.linkLines.Allow(event + " " + node):
 	case cause == nil:
-		r.logger.Info("Link changed", "node", node, "event", event)
+		r.logger.Info("Link changed", whose, node, "event", event)
 	default:
-		r.logger.Info("Link changed", "node", node, "event", event, "cause", cause)
+		r.logger.Info("Link changed", whose, node, "event", event, "cause", cause)
 	}
 }
 

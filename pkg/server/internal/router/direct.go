@@ -11,33 +11,20 @@ import (
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/door"
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/route"
 )
 
 const directTimeout = 5 * time.Second
 
-// directLeg reaches a cloud node, or a target that is no node. Reads and writes wait for its dial.
-type directLeg struct {
-	cancel context.CancelFunc
-	dialed chan struct{} // closed once conn or err is set
-	conn   net.Conn
-	err    error
-}
-
-func dialDirect(ctx context.Context, decision route.Decision, request door.Request) *directLeg {
-	ctx, cancel := context.WithCancel(ctx)
-	d := &directLeg{cancel: cancel, dialed: make(chan struct{})}
-	go func() {
-		defer close(d.dialed)
+// dialDirect reaches a cloud node, or a target that is no node.
+func dialDirect(ctx context.Context, decision route.Decision, request door.Request) leg {
+	return startDial(ctx, func(ctx context.Context) (io.ReadWriteCloser, error) {
 		if decision.Node == nil {
-			d.conn, d.err = dialOther(ctx, request)
-		} else {
-			d.conn, d.err = dialNode(ctx, decision.Node.Name, decision.Direct, request.Port)
+			return dialOther(ctx, request)
 		}
-	}()
-	return d
+		return dialNode(ctx, decision.Node.Name, decision.Direct, request.Port)
+	})
 }
 
 func dialOther(ctx context.Context, request door.Request) (net.Conn, error) {
@@ -70,42 +57,4 @@ func dialNode(ctx context.Context, node string, addresses []netip.Addr, port uin
 		first = cmp.Or(first, err)
 	}
 	return nil, refusal.New(dialReason(first), node, "cannot connect to cloud node %s (%v); if it is behind NAT, label it as an edge node", node, first)
-}
-
-func (d *directLeg) ready(ctx context.Context) (io.ReadWriteCloser, error) {
-	select {
-	case <-d.dialed:
-		return d.conn, d.err
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
-func (d *directLeg) Read(b []byte) (int, error) {
-	if <-d.dialed; d.err != nil {
-		return 0, d.err
-	}
-	return d.conn.Read(b)
-}
-
-func (d *directLeg) Write(b []byte) (int, error) {
-	if <-d.dialed; d.err != nil {
-		return 0, d.err
-	}
-	return d.conn.Write(b)
-}
-
-func (d *directLeg) Close() error {
-	d.cancel()
-	if <-d.dialed; d.err != nil {
-		return nil // There is nothing to close.
-	}
-	return d.conn.Close()
-}
-
-func (d *directLeg) abort(string) {
-	d.cancel()
-	if <-d.dialed; d.err == nil {
-		inbound.Reset(d.conn)
-	}
 }

@@ -34,12 +34,14 @@ type path struct {
 	request door.Request
 	began   time.Time
 	node    *route.Node // nil if the target is no node
+	member  string      // empty if it is no member
 	leg     leg
 	target  io.ReadWriteCloser // set by Ready
 
 	toNode, fromNode atomic.Int64
 	ready, aborted   atomic.Bool
 	joining, closed  atomic.Bool
+	forwarded        atomic.Bool // set by a leg that picks its link as it dials
 	// calls holds the report back until Ready and Join have said how they went.
 	calls sync.RWMutex
 
@@ -71,6 +73,9 @@ func (p *path) Ready(ctx context.Context) error {
 	var err error
 	if p.target, err = p.leg.ready(limited); err == nil {
 		p.ready.Store(true)
+		if p.forwarded.Load() {
+			p.outcome = report.Forwarded
+		}
 		p.count(p.outcome)
 		return nil
 	}
@@ -134,6 +139,7 @@ func (p *path) end() {
 		Source:        "local socket",
 		Door:          p.request.Door,
 		Target:        p.request.Host,
+		Member:        p.member,
 		Port:          p.request.Port,
 		Outcome:       p.outcome,
 		Aborted:       p.aborted.Load(),
@@ -153,6 +159,9 @@ func (p *path) end() {
 // recheck lets a path go on if its address has merely become nobody's, as when
 // a node moves: a shell that is open there still reaches the node it meant.
 func (p *path) recheck(view *cluster.View) {
+	if p.request.Door == door.Members {
+		return // A member's streams end with its links.
+	}
 	now, err := decide(view, p.request)
 	switch {
 	case now.Node != nil && (p.node == nil || now.Node.UID != p.node.UID):

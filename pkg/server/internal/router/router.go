@@ -34,6 +34,8 @@ type Options struct {
 	// Unaware says why this replica cannot know of any link yet. It may be nil.
 	Unaware  func() error
 	Reporter *report.Reporter
+	// Members is nil unless the members' door is served.
+	Members *Members
 }
 
 // Router implements door.Router.
@@ -42,23 +44,20 @@ type Router struct {
 
 	mu   sync.Mutex
 	open map[*path]struct{}
+	// stalled holds the sessions that FailOver is watching.
+	stalled map[*link.Session]struct{}
 }
 
 // New returns a router.
 func New(options Options) *Router {
-	return &Router{options: options, open: map[*path]struct{}{}}
+	return &Router{options: options, open: map[*path]struct{}{}, stalled: map[*link.Session]struct{}{}}
 }
 
 // Open implements door.Router.
 func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, error) {
 	p := &path{router: r, request: request, began: time.Now()}
 	view := r.options.View()
-	decision, err := decide(view, request)
-	p.node = decision.Node
-	if err == nil {
-		p.leg, p.outcome, err = r.start(ctx, decision, request)
-	}
-	if err != nil {
+	if err := r.route(ctx, view, p); err != nil {
 		why := refusal.From(err)
 		p.refused(why)
 		p.end()
@@ -72,6 +71,18 @@ func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, err
 		p.recheck(newer)
 	}
 	return p, nil
+}
+
+// route gives p its leg.
+func (r *Router) route(ctx context.Context, view *cluster.View, p *path) error {
+	if p.request.Door == door.Members {
+		return r.routeToMember(ctx, p)
+	}
+	decision, err := decide(view, p.request)
+	if p.node = decision.Node; err == nil {
+		p.leg, p.outcome, err = r.start(ctx, decision, p.request)
+	}
+	return err
 }
 
 func (r *Router) start(ctx context.Context, decision route.Decision, request door.Request) (leg, string, error) {
@@ -138,7 +149,7 @@ func (r *Router) Count() int {
 // concerned returns the nodes whose Events should tell of a refusal.
 func (r *Router) concerned(request door.Request, why *refusal.Error) []*route.Node {
 	view := r.options.View()
-	if view == nil {
+	if view == nil || request.Door == door.Members {
 		return nil
 	}
 	if node := view.Table.Node(why.Node); node != nil {

@@ -1,0 +1,138 @@
+package member
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/url"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/version"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/retry"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+)
+
+const callTimeout, healthTimeout = 10 * time.Second, 4 * time.Second
+
+// Home is the Cluster behind a real apiserver.
+type Home struct {
+	config            *rest.Config
+	apiServer         *url.URL
+	http              *http.Client
+	core              corev1client.CoreV1Interface
+	namespace, secret string
+	services          []Service
+}
+
+// NewHome calls no API. The agents' state is in the Secret of that namespace and name.
+func NewHome(config *rest.Config, namespace, secret string, services []Service) (*Home, error) {
+	h := &Home{config: rest.CopyConfig(config), namespace: namespace, secret: secret, services: services}
+	// HTTPS_PROXY is the way to the hub. Streams go to the apiserver directly, and so must its probes.
+	h.config.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }
+	h.config.QPS, h.config.Burst = 100, 200 // Each stream to a Service looks it up.
+	var err error
+	if h.apiServer, _, err = rest.DefaultServerUrlFor(h.config); err != nil {
+		return nil, fmt.Errorf("reading the apiserver's address: %w", err)
+	}
+	if h.http, err = rest.HTTPClientFor(h.config); err != nil {
+		return nil, fmt.Errorf("making the API client: %w", err)
+	}
+	h.core, err = corev1client.NewForConfigAndClient(h.config, h.http)
+	return h, err
+}
+
+// Pin implements Cluster.
+func (h *Home) Pin(ctx context.Context) (members.Pin, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	system, err := h.core.Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	if err != nil {
+		return members.Pin{}, fmt.Errorf("cannot read this cluster's ID from its own apiserver: %w", err)
+	}
+	ca := &rest.Config{TLSClientConfig: rest.TLSClientConfig{CAFile: h.config.CAFile, CAData: h.config.CAData}}
+	if err := rest.LoadTLSFiles(ca); err != nil {
+		return members.Pin{}, fmt.Errorf("cannot read this cluster's CA: %w", err)
+	}
+	return members.Pin{ClusterID: string(system.UID), CertificateAuthority: string(ca.CAData)}, nil
+}
+
+// Edit implements Cluster.
+func (h *Home) Edit(ctx context.Context, change func(State)) (state State, err error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	secrets := h.core.Secrets(h.namespace)
+	err = retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		secret, err := secrets.Get(ctx, h.secret, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		state = State{}
+		maps.Copy(state, secret.Data)
+		if change(state); !maps.EqualFunc(state, secret.Data, bytes.Equal) {
+			secret.Data = state
+			_, err = secrets.Update(ctx, secret, metav1.UpdateOptions{})
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("cannot keep the member's state in Secret %s/%s, which helm upgrade puts back if it is gone: %w", h.namespace, h.secret, err)
+	}
+	return state, nil
+}
+
+// Health implements Cluster.
+func (h *Home) Health(ctx context.Context) members.Health {
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
+	defer cancel()
+	_, _, unready := h.get(ctx, "readyz")
+	page, ca, err := h.get(ctx, "version")
+	var release version.Info
+	_ = json.Unmarshal(page, &release) // Without a version, the hub keeps the last.
+	health := members.Health{Known: true, Version: release.GitVersion, CA: ca}
+	if err = cmp.Or(unready, err); err != nil {
+		health.Problem = err.Error()
+	}
+	return health
+}
+
+// get returns a page of the apiserver, and the fingerprint of the CA that vouched for it.
+func (h *Home) get(ctx context.Context, path string) (page []byte, ca string, err error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, h.apiServer.JoinPath(path).String(), nil)
+	if err != nil {
+		return nil, "", err
+	}
+	response, err := h.http.Do(request)
+	if err != nil {
+		return nil, "", err
+	}
+	defer response.Body.Close()
+	if response.TLS != nil && len(response.TLS.VerifiedChains) > 0 {
+		chain := response.TLS.VerifiedChains[0]
+		ca = pki.Fingerprint(chain[len(chain)-1])
+	}
+	page, err = io.ReadAll(io.LimitReader(response.Body, 16<<10))
+	if response.StatusCode != http.StatusOK {
+		return nil, ca, fmt.Errorf("/%s answers %s%s", path, response.Status, failedChecks(page))
+	}
+	return page, ca, err
+}
+
+func failedChecks(page []byte) (list string) {
+	for line := range bytes.Lines(page) {
+		if check, failed := bytes.CutPrefix(line, []byte("[-]")); failed {
+			name, _, _ := bytes.Cut(check, []byte(" "))
+			list += "; " + string(name) + " failed"
+		}
+	}
+	return list
+}

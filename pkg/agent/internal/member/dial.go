@@ -1,0 +1,84 @@
+package member
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"culvert.dev/culvert/pkg/agent/internal/local"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/link"
+)
+
+const dialTimeout = 5 * time.Second
+
+// Service is a port that the member's administrator lets the hub reach.
+type Service struct {
+	Namespace, Name string
+	Port            uint16
+}
+
+// ParseService reads NAMESPACE/NAME:PORT.
+func ParseService(text string) (Service, error) {
+	namespace, rest, _ := strings.Cut(text, "/")
+	name, digits, _ := strings.Cut(rest, ":")
+	port, err := strconv.ParseUint(digits, 10, 16)
+	if err != nil || port == 0 || len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Label(name)) > 0 {
+		return Service{}, fmt.Errorf("%q is not NAMESPACE/NAME:PORT, such as monitoring/prometheus:9090", text)
+	}
+	return Service{namespace, name, uint16(port)}, nil
+}
+
+// Dial implements Cluster. The hub names no address, so a stolen server cannot
+// use the agent to reach the rest of the cluster's network.
+func (h *Home) Dial(ctx context.Context, service string, port uint16) (net.Conn, *link.Error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	what, address := "its apiserver", net.JoinHostPort(h.apiServer.Hostname(), cmp.Or(h.apiServer.Port(), "443"))
+	var err error
+	if service != "" {
+		namespace, name, _ := strings.Cut(service, "/")
+		wanted := Service{namespace, name, port}
+		if !slices.Contains(h.services, wanted) {
+			return nil, local.Refuse(link.CodeForbidden, "Service %.130s:%d is not listed; the member's administrator can add it to the culvert-member chart's services", service, port)
+		}
+		what = "Service " + service
+		address, err = h.find(ctx, wanted)
+	} else if port != members.APIServerPort {
+		return nil, local.Refuse(link.CodeForbidden, "its apiserver is served at port %d, not %d", members.APIServerPort, port)
+	}
+	var conn net.Conn
+	if err == nil {
+		conn, err = new(net.Dialer).DialContext(ctx, "tcp", address)
+	}
+	switch {
+	case err == nil:
+		return conn, nil
+	case ctx.Err() != nil:
+		return nil, local.Refuse(tether.CodeDialTimeout, "%s did not answer its agent in %s; check the cluster's network policies", what, dialTimeout)
+	}
+	return nil, local.Refuse(link.CodeDialFailed, "its agent cannot connect to %s: %v", what, err)
+}
+
+// find asks the API and not DNS, where an ExternalName or a search domain could lead anywhere.
+func (h *Home) find(ctx context.Context, wanted Service) (string, error) {
+	service, err := h.core.Services(wanted.Namespace).Get(ctx, wanted.Name, metav1.GetOptions{})
+	if err != nil {
+		return "", err
+	}
+	address, err := netip.ParseAddr(service.Spec.ClusterIP)
+	if err != nil {
+		return "", fmt.Errorf("it has no cluster IP, but %q; list a Service that has one", service.Spec.ClusterIP)
+	}
+	return netip.AddrPortFrom(address, wanted.Port).String(), nil
+}

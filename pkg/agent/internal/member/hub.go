@@ -1,0 +1,147 @@
+package member
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/latest"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/throttle"
+	"culvert.dev/culvert/pkg/internal/uplink"
+)
+
+const minRetry, maxRetry = time.Second, 20 * time.Second
+
+// hub asks the hub's servers for what a node's agent asks the apiserver. It is
+// the holder's pki.Issuer and the directory's Source.
+type hub struct {
+	*Options
+	pin         members.Pin
+	stored      State // as of the start
+	credentials pki.Credentials
+	published   func() ([]uplink.Address, error)
+
+	// obstacle is what the present request for a certificate waits for.
+	obstacle latest.Value[error]
+	// last is the certificate that the holder was given last. Issue owns it.
+	last []byte
+}
+
+// addresses adds those that the hub publishes, which follow its hosts, to the ones that were given.
+func (h *hub) addresses() []uplink.Address {
+	all := slices.Clone(h.Servers)
+	published, _ := h.published() // There are none before the first answer.
+	for _, address := range published {
+		if !slices.Contains(all, address) {
+			all = append(all, address)
+		}
+	}
+	return all
+}
+
+func (h *hub) ask(ctx context.Context, csr []byte) (answer enrol.Answer, err error) {
+	client := enrol.Client{Credentials: h.credentials, Hashes: h.CAHashes}
+	request := enrol.Request{Member: h.Name, Token: h.Token(), Pin: h.pin, CSR: string(csr)}
+	err = tether.Visit(ctx, h.Dialer, h.addresses(), func(conn net.Conn) (err error) {
+		answer, err = client.Ask(ctx, conn, request)
+		return err
+	})
+	if err == nil && answer.Refusal != nil {
+		return answer, answer.Refusal
+	}
+	return answer, err
+}
+
+func (h *hub) Fetch(ctx context.Context) (*pki.Info, error) {
+	answer, err := h.ask(ctx, nil)
+	if err != nil {
+		return nil, err
+	}
+	return pki.ParseInfo(answer.Info)
+}
+
+func (h *hub) Keep(ctx context.Context, info *pki.Info) error {
+	text, err := json.Marshal(info.Data())
+	if err == nil {
+		_, err = h.Cluster.Edit(ctx, func(s State) { s[infoKey], s[hashesKey] = text, []byte(joinHashes(h.CAHashes)) })
+	}
+	return err
+}
+
+func (h *hub) Stored() []byte { return h.stored[certificateKey] }
+
+func (h *hub) Issue(ctx context.Context, report func(error)) ([]byte, error) {
+	report(errors.New("asking the hub for one"))
+	repeats := throttle.New(5*time.Minute, 10)
+	for began := time.Now(); ; {
+		issued, err := h.try(ctx)
+		if h.obstacle.Set(err); err == nil {
+			h.last = issued
+			return issued, nil
+		}
+		pause := min(max(time.Since(began)/4, minRetry), maxRetry)
+		if refused, ok := errors.AsType[*enrol.RefusedError](err); ok && refused.Reason == enrol.Denied {
+			return nil, err
+		} else if ok && refused.Reason == enrol.Pending {
+			pause = minRetry // The server has done the waiting.
+		}
+		if report(err); ctx.Err() == nil && repeats.Allow(throttle.Gist(err.Error())) {
+			klog.FromContext(ctx).Info("Waiting for a certificate", "cause", err)
+		}
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(wait.Jitter(pause, 0.5)):
+		}
+	}
+}
+
+// try takes the certificate that another agent has got, or sends the shared CSR once.
+func (h *hub) try(ctx context.Context) ([]byte, error) {
+	fresh, err := newRequest(h.Name)
+	if err != nil {
+		return nil, err
+	}
+	renewed := func(s State) bool { return len(s[certificateKey]) > 0 && !bytes.Equal(s[certificateKey], h.last) }
+	state, err := h.Cluster.Edit(ctx, func(s State) {
+		if csr, _ := s.request(); csr == nil && !renewed(s) {
+			s[requestKey] = fresh
+		}
+	})
+	if err != nil {
+		return nil, err
+	} else if renewed(state) {
+		return state[certificateKey], nil
+	}
+
+	csr, key := state.request()
+	answer, err := h.ask(ctx, csr)
+	if err != nil && (answer.Refusal == nil || answer.Refusal.Reason != enrol.Denied) {
+		return nil, err
+	}
+	issued := slices.Concat([]byte(answer.Certificate), key)
+	if _, unusable := tls.X509KeyPair(issued, issued); err == nil && unusable != nil {
+		err = fmt.Errorf("the hub's answer is no certificate for this member's key: %w", unusable)
+	}
+	_, storeErr := h.Cluster.Edit(ctx, func(s State) {
+		if bytes.Equal(s[requestKey], state[requestKey]) {
+			if delete(s, requestKey); err == nil {
+				s[certificateKey] = issued
+			}
+		}
+	})
+	return issued, errors.Join(err, storeErr)
+}

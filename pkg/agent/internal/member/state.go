@@ -1,0 +1,81 @@
+package member
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/json"
+	"encoding/pem"
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
+
+	"culvert.dev/culvert/pkg/internal/pki"
+)
+
+// State is the data of the Secret that a member's agents share.
+type State map[string][]byte
+
+const (
+	// ownerKey holds NAME/CLUSTER-ID: whose state this is.
+	ownerKey = "owner"
+	// certificateKey holds the certificate and then its key.
+	certificateKey = "member.pem"
+	// requestKey holds a CSR and then its key, until that is answered. All
+	// agents send this one, so the hub has one CSR to approve.
+	requestKey = "request.pem"
+	// infoKey holds the copy of culvert-info, and hashesKey the CA hashes that it descends from.
+	infoKey, hashesKey = "info.json", "ca-hashes"
+)
+
+// claim drops what came from another cluster's backup, or from before the
+// administrator named another CA.
+func (s State) claim(name, clusterID string, hashes []string) {
+	if owner := name + "/" + clusterID; string(s[ownerKey]) != owner {
+		clear(s)
+		s[ownerKey] = []byte(owner)
+	}
+	if string(s[hashesKey]) != joinHashes(hashes) {
+		delete(s, infoKey)
+	}
+}
+
+func joinHashes(hashes []string) string {
+	return strings.Join(slices.Sorted(slices.Values(hashes)), ",")
+}
+
+// info returns nil if there is no copy, or it is damaged.
+func (s State) info() *pki.Info {
+	var data map[string]string
+	if json.Unmarshal(s[infoKey], &data) != nil {
+		return nil
+	}
+	info, _ := pki.ParseInfo(data) // The hub has another.
+	return info
+}
+
+// request returns the pending CSR and its key, or nil if they are missing or damaged.
+func (s State) request() (csr, key []byte) {
+	block, key := pem.Decode(s[requestKey])
+	if _, err := keyutil.ParsePrivateKeyPEM(key); err != nil || block == nil || block.Type != cert.CertificateRequestBlockType {
+		return nil, nil
+	}
+	return pem.EncodeToMemory(block), key
+}
+
+func newRequest(name string) ([]byte, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, fmt.Errorf("making a key: %w", err)
+	}
+	csr, err := cert.MakeCSRFromTemplate(key, &x509.CertificateRequest{Subject: pki.Member.Subject(name)})
+	if err != nil {
+		return nil, fmt.Errorf("making a CSR: %w", err)
+	}
+	keyPEM, err := keyutil.MarshalPrivateKeyToPEM(key)
+	return append(csr, keyPEM...), err
+}

@@ -1,0 +1,132 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/agent/internal/member"
+	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+	"culvert.dev/culvert/pkg/internal/version"
+	"culvert.dev/culvert/pkg/link"
+)
+
+type memberOptions struct {
+	kubeconfig        string
+	name, instance    string
+	namespace, secret string
+	servers           *daemon.List[uplink.Address]
+	caHashes          *daemon.List[string]
+	tokenFile         string
+	services          *daemon.List[member.Service]
+	healthAddress     string
+	maxStreams        int
+	bufferBudget      daemon.Size
+	profiling         bool
+}
+
+func newMemberCommand() *cobra.Command {
+	o := &memberOptions{
+		servers:      daemon.NewList("addresses", tether.ParseAddress),
+		caHashes:     daemon.NewList("hashes", enrol.ParseHash),
+		services:     daemon.NewList("services", member.ParseService),
+		bufferBudget: 32 << 20,
+	}
+	command := &cobra.Command{
+		Use:   "member",
+		Short: "Link this whole cluster to a hub's culvert-server",
+		Args:  cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			defer klog.Flush()
+			return o.run(command.Context())
+		},
+	}
+	flags := command.Flags()
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "credentials for this cluster, to use outside a pod")
+	flags.StringVar(&o.name, "name", "", "the name of this cluster's MemberCluster in the hub (required)")
+	flags.StringVar(&o.instance, "instance", os.Getenv("POD_NAME"), "what tells this agent from the cluster's others (required, unless $POD_NAME gives it)")
+	flags.StringVar(&o.namespace, "namespace", "culvert-member", "the namespace of --secret")
+	flags.StringVar(&o.secret, "secret", "culvert-member", "the Secret in which the agents share their key, certificate and trust bundle")
+	flags.Var(o.servers, "server-address", "the hub's servers, as host[:port] or a ws:// or wss:// URL (required)")
+	flags.Var(o.caHashes, "ca-hash", "the hub's CA, as sha256:HEX (required)")
+	flags.StringVar(&o.tokenFile, "token-file", "", "a file with the join token, read whenever it is needed")
+	flags.Var(o.services, "services", "Services that the hub may reach beside the apiserver, as NAMESPACE/NAME:PORT")
+	flags.StringVar(&o.healthAddress, "health-address", "127.0.0.1:10266", "where to serve /healthz, /readyz and /metrics")
+	flags.IntVar(&o.maxStreams, "max-streams", 1024, "the most streams open at once")
+	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
+	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the health address")
+	return command
+}
+
+func (o *memberOptions) validate() error {
+	problems := []error{
+		daemon.CheckName("instance", o.instance),
+		daemon.CheckName("namespace", o.namespace),
+		daemon.CheckName("secret", o.secret),
+		daemon.CheckPositive("max-streams", o.maxStreams),
+	}
+	if err := members.CheckName(o.name); err != nil {
+		problems = append(problems, cmp.Or(daemon.CheckName("name", o.name), fmt.Errorf("--name: %w", err)))
+	}
+	if len(o.servers.Values) == 0 || len(o.caHashes.Values) == 0 {
+		problems = append(problems, errors.New(`--server-address and --ca-hash are required; "kubectl culvert cluster add" prints both`))
+	}
+	return errors.Join(problems...)
+}
+
+func (o *memberOptions) run(ctx context.Context) error {
+	if err := o.validate(); err != nil {
+		return err
+	}
+	config, err := kube.Config(program, o.kubeconfig, "")
+	if err != nil {
+		return err
+	}
+	home, err := member.NewHome(config, o.namespace, o.secret, o.services.Values)
+	if err != nil {
+		return err
+	}
+	health, err := new(net.ListenConfig).Listen(ctx, "tcp", o.healthAddress)
+	if err != nil {
+		return fmt.Errorf("--health-address: %w", err)
+	}
+	klog.FromContext(ctx).Info("Starting", "version", version.String(), "member", o.name, "instance", o.instance, "apiServer", config.Host)
+
+	registry := daemon.NewRegistry()
+	agent := member.New(member.Options{
+		Name:       o.name,
+		Instance:   o.instance,
+		Cluster:    home,
+		Servers:    o.servers.Values,
+		CAHashes:   o.caHashes.Values,
+		Token:      o.token,
+		Dialer:     &uplink.Dialer{Proxy: uplink.ProxyFromEnvironment()},
+		Link:       link.Config{Budget: link.NewBudget(int(o.bufferBudget)), MaxStreams: o.maxStreams},
+		Registerer: registry,
+	})
+	registerLinked(registry, agent.Ready)
+	tasks, ctx := errgroup.WithContext(ctx)
+	tasks.Go(func() error { return agent.Run(ctx) })
+	tasks.Go(func() error {
+		return daemon.ServeStatus(ctx, health, daemon.StatusRoutes(registry, agent.Ready, o.profiling))
+	})
+	return tasks.Wait()
+}
+
+func (o *memberOptions) token() string {
+	text, _ := os.ReadFile(o.tokenFile) // A member that has joined needs none, and the hub tells one that does.
+	return strings.TrimSpace(string(text))
+}

@@ -1,0 +1,108 @@
+// Package members is what the hub's servers, a member cluster's agents and the
+// kubectl plugin must agree on: the MemberCluster resource, join tokens, the
+// host names of members, and what their links carry beside streams.
+package members
+
+import (
+	"fmt"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/client-go/gentype"
+	"k8s.io/client-go/rest"
+)
+
+// The resource's names. Its schema is in the chart.
+const (
+	Group    = "culvert.dev"
+	Version  = "v1alpha1"
+	Kind     = "MemberCluster"
+	Resource = "memberclusters"
+)
+
+// The types of a MemberCluster's conditions.
+const (
+	Connected        = "Connected"
+	APIServerHealthy = "APIServerHealthy"
+)
+
+// MemberCluster admits one cluster to the hub under its name.
+type MemberCluster struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata,omitzero"`
+
+	Status Status `json:"status,omitzero"`
+}
+
+// Status is written by the hub's servers alone.
+type Status struct {
+	Pin      `json:",inline"`
+	Observed `json:",inline"`
+}
+
+// Pin tells one cluster from every other. It is set once, when the cluster joins.
+type Pin struct {
+	// ClusterID is the UID of its namespace kube-system.
+	ClusterID string `json:"clusterID,omitempty"`
+	// CertificateAuthority verifies its apiserver. It is in PEM.
+	CertificateAuthority string `json:"certificateAuthority,omitempty"`
+}
+
+// Observed is the part of the status that follows the member's links.
+type Observed struct {
+	Agents            int                `json:"agents"`
+	KubernetesVersion string             `json:"kubernetesVersion,omitempty"`
+	Conditions        []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// MemberClusterList is a page of MemberClusters.
+type MemberClusterList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata,omitzero"`
+
+	Items []MemberCluster `json:"items"`
+}
+
+func (m *MemberCluster) deepCopy() MemberCluster {
+	clone := *m
+	m.DeepCopyInto(&clone.ObjectMeta)
+	clone.Status.Conditions = slices.Clone(m.Status.Conditions)
+	return clone
+}
+
+// DeepCopyObject implements runtime.Object.
+func (m *MemberCluster) DeepCopyObject() runtime.Object { return new(m.deepCopy()) }
+
+// DeepCopyObject implements runtime.Object.
+func (l *MemberClusterList) DeepCopyObject() runtime.Object {
+	clone := &MemberClusterList{TypeMeta: l.TypeMeta, ListMeta: *l.DeepCopy()}
+	for i := range l.Items {
+		clone.Items = append(clone.Items, l.Items[i].deepCopy())
+	}
+	return clone
+}
+
+// Client reads and writes MemberClusters.
+type Client = gentype.ClientWithList[*MemberCluster, *MemberClusterList]
+
+// NewClient returns a client for the cluster that config leads to.
+func NewClient(config *rest.Config) (*Client, error) {
+	version := schema.GroupVersion{Group: Group, Version: Version}
+	scheme := runtime.NewScheme()
+	scheme.AddKnownTypes(version, &MemberCluster{}, &MemberClusterList{})
+	metav1.AddToGroupVersion(scheme, version)
+
+	config = rest.CopyConfig(config)
+	config.APIPath, config.GroupVersion = "/apis", &version
+	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	client, err := rest.RESTClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("making the client for MemberClusters: %w", err)
+	}
+	return gentype.NewClientWithList(Resource, client, runtime.NewParameterCodec(scheme), "",
+		func() *MemberCluster { return &MemberCluster{} }, func() *MemberClusterList { return &MemberClusterList{} }), nil
+}

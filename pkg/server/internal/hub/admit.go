@@ -1,0 +1,90 @@
+package hub
+
+import (
+	"crypto/x509"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/util/cert"
+
+	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+)
+
+const maxCABytes, maxCSRBytes = 64 << 10, 8 << 10
+
+// applicant is a request that has proved its member's name.
+type applicant struct {
+	enrol.Request
+	uid string
+	// certified is false if the proof was a token.
+	certified bool
+	// expired is set if that token is too old to start anything.
+	expired *enrol.RefusedError
+}
+
+// admit decides from memory alone. chain is the client's, and not yet verified.
+func (r *Roster) admit(request enrol.Request, chain []*x509.Certificate, trust *pki.Trust) (applicant, *enrol.RefusedError) {
+	if err := members.CheckName(request.Member); err != nil {
+		return applicant{}, enrol.Refuse(enrol.BadRequest, "%v", err)
+	}
+	if err := r.Ready(); err != nil {
+		return applicant{}, enrol.Refuse(enrol.Unavailable, "%v", err)
+	}
+	var holder pki.Identity
+	if trust.Verify(chain, pki.Member) == nil {
+		holder, _ = pki.IdentityOf(chain[0]) // Verify has read it.
+	}
+	name := request.Member
+	member, _ := r.clusters.Get(name)
+	token, _ := r.token(name)
+	a := applicant{Request: request, uid: member.uid}
+	switch exists := member.uid != ""; {
+	case exists && holder.Name == name && holder.NodeUID == member.uid:
+		a.certified = true
+	case exists && token.Matches(request.Token):
+		if time.Now().After(token.Expires) {
+			a.expired = enrol.Refuse(enrol.TokenExpired, "the join token of member %s expired at %s; %s", name, stamp(token.Expires), members.TokenAdvice(name))
+		}
+	case !exists && holder.Name == name:
+		return a, enrol.Refuse(enrol.WrongToken, `member %s was removed; to join again, run "kubectl culvert cluster add %[1]s" in the hub`, name)
+	case request.Token == "":
+		return a, enrol.Refuse(enrol.WrongToken, "member %s has neither a valid certificate nor a join token; %s", name, members.TokenAdvice(name))
+	default: // A stranger does not learn which names exist.
+		return a, enrol.Refuse(enrol.WrongToken, "the join token is wrong for member %s, or there is no such MemberCluster; %s", name, members.TokenAdvice(name))
+	}
+	if why := a.tidy(); why != nil {
+		return a, why
+	}
+	return a, a.fits(member)
+}
+
+// tidy leaves nothing in the request that could not be stored and printed.
+func (a *applicant) tidy() *enrol.RefusedError {
+	cas, err := cert.ParseCertsPEM([]byte(a.CertificateAuthority))
+	switch {
+	case len(validation.IsDNS1123Label(a.ClusterID)) > 0:
+		return enrol.Refuse(enrol.BadRequest, "the cluster's ID is not the UID of a namespace")
+	case err != nil || len(a.CertificateAuthority) > maxCABytes:
+		return enrol.Refuse(enrol.BadRequest, "the cluster's CA is not certificates in PEM, of at most %d bytes", maxCABytes)
+	case len(a.CSR) > maxCSRBytes:
+		return enrol.Refuse(enrol.BadRequest, "the CSR is over %d bytes", maxCSRBytes)
+	}
+	a.CertificateAuthority = string(pki.EncodePEM(cas...))
+	return nil
+}
+
+// fits holds the applicant to the pin. A member whose cluster has a new CA goes
+// on renewing, so that it stays linked and its status can say so.
+func (a *applicant) fits(member entry) *enrol.RefusedError {
+	sameCA := slices.ContainsFunc(fingerprints(a.CertificateAuthority), func(ca string) bool { return slices.Contains(member.cas, ca) })
+	if member.clusterID == "" || member.clusterID == a.ClusterID && (a.certified || sameCA) {
+		return nil
+	}
+	return enrol.Refuse(enrol.NameTaken, "the name %s is taken by a cluster with another ID or CA; join under another name or, "+
+		`if this cluster replaces that one, run "kubectl culvert cluster remove %[1]s" in the hub and add it again`, a.Member)
+}
+
+func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }

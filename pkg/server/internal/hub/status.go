@@ -1,0 +1,181 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/throttle"
+)
+
+const (
+	passPause = 500 * time.Millisecond
+	// lastingLoss passes over a reconnection. With the 21 s that a silent link
+	// takes to be noticed, the status still turns false within 30 s.
+	lastingLoss = 4 * time.Second
+	// lastingChange gives the roster time to see the previous write.
+	lastingChange = passPause
+	// settling is how long a new leader, which may have just started, leaves members to link.
+	settling = 15 * time.Second
+	// writesPerPass bounds the writes, however many members change.
+	writesPerPass = 50
+	writeTimeout  = 10 * time.Second
+)
+
+// The reasons of the conditions.
+const (
+	reasonLinked       = "Linked"
+	reasonLost         = "LinkLost"
+	reasonJoining      = "Joining"
+	reasonNotJoined    = "NotJoined"
+	reasonNoToken      = "NoToken"
+	reasonTokenExpired = "TokenExpired"
+	reasonReady        = "Ready"
+	reasonNotReady     = "NotReady"
+	reasonCAChanged    = "CAChanged"
+	reasonUnheard      = "NoReport"
+)
+
+// Statuses keeps each MemberCluster's status true to its links.
+type Statuses struct {
+	Roster   *Roster
+	Clusters Clusters
+	// Agents returns what each linked agent of a member last said, at any replica.
+	Agents func(member string) []members.Health
+	// Unaware says why this replica cannot know of every link.
+	Unaware func() error
+}
+
+type change struct {
+	uid    string
+	wanted members.Observed
+	since  time.Time // when the stored status stopped being true
+	loss   bool
+}
+
+// Run is the leader's duty.
+func (s *Statuses) Run(ctx context.Context) {
+	repeats := throttle.New(time.Minute, 1)
+	var pending map[string]change
+	aware := time.Now()
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		if s.Unaware() != nil || s.Roster.Ready() != nil {
+			pending, aware = nil, time.Now()
+			return
+		}
+		pending = s.changes(pending)
+		for _, name := range due(pending, time.Since(aware) > settling) {
+			limited, cancel := context.WithTimeout(ctx, writeTimeout)
+			err := patchStatus(limited, s.Clusters, name, metav1.ObjectMeta{UID: types.UID(pending[name].uid)}, pending[name].wanted)
+			cancel()
+			delete(pending, name) // If the write failed, others get their turn first.
+			if err != nil && !apierrors.IsNotFound(err) {
+				if ctx.Err() == nil && repeats.Allow("") {
+					klog.FromContext(ctx).Error(err, "Cannot write a MemberCluster's status; will keep trying", "member", name)
+				}
+				return
+			}
+		}
+	}, passPause)
+}
+
+// changes compares every member with its status. A change that was pending before keeps its age.
+func (s *Statuses) changes(before map[string]change) map[string]change {
+	pending := map[string]change{}
+	for name, member := range s.Roster.clusters.Snapshot() {
+		if member.uid == "" {
+			continue
+		}
+		if wanted := s.observe(name, member); !equality.Semantic.DeepEqual(wanted, member.observed) {
+			pending[name] = change{member.uid, wanted, cmp.Or(before[name].since, time.Now()), wanted.Agents == 0 && member.observed.Agents > 0}
+		}
+	}
+	return pending
+}
+
+// due names the oldest of the changes that have lasted.
+func due(pending map[string]change, settled bool) []string {
+	names := slices.DeleteFunc(slices.Collect(maps.Keys(pending)), func(name string) bool {
+		age := time.Since(pending[name].since)
+		return age < lastingChange || pending[name].loss && (age < lastingLoss || !settled)
+	})
+	slices.SortFunc(names, func(a, b string) int { return pending[a].since.Compare(pending[b].since) })
+	return names[:min(len(names), writesPerPass)]
+}
+
+func (s *Statuses) observe(name string, member entry) members.Observed {
+	agents := s.Agents(name)
+	connected := condition(metav1.ConditionTrue, reasonLinked, "an agent of the member is linked to a Culvert server")
+	if len(agents) == 0 {
+		connected = s.whyUnlinked(name, member)
+	}
+	healthy, version := judge(name, agents, member.cas)
+	connected.Type, healthy.Type = members.Connected, members.APIServerHealthy
+
+	observed := members.Observed{
+		Agents:            len(agents),
+		KubernetesVersion: cmp.Or(version, member.observed.KubernetesVersion),
+		Conditions:        slices.Clone(member.observed.Conditions),
+	}
+	meta.SetStatusCondition(&observed.Conditions, connected)
+	meta.SetStatusCondition(&observed.Conditions, healthy)
+	return observed
+}
+
+func (s *Statuses) whyUnlinked(name string, member entry) metav1.Condition {
+	const no = metav1.ConditionFalse
+	stored := meta.FindStatusCondition(member.observed.Conditions, members.Connected)
+	token, exists := s.Roster.token(name)
+	switch {
+	case stored != nil && (stored.Reason == reasonLinked || stored.Reason == reasonLost):
+		return condition(no, reasonLost, "no agent of the member is linked; check its network, and the log of its culvert-member pods")
+	case member.clusterID != "":
+		return condition(no, reasonJoining, "the member has asked for its certificate, and has not linked yet; "+
+			"see kubectl get csr --field-selector spec.signerName=culvert.dev/member")
+	case !exists:
+		return condition(no, reasonNoToken, "there is no Secret %s/%s of type %s; %s", s.Roster.namespace, members.TokenSecret(name), members.TokenType, members.TokenAdvice(name))
+	case token.Fault != "":
+		return condition(no, reasonNoToken, "%s; mend it, or %s", token.Fault, members.TokenAdvice(name))
+	case time.Now().After(token.Expires):
+		return condition(no, reasonTokenExpired, "the join token expired at %s; %s", stamp(token.Expires), members.TokenAdvice(name))
+	}
+	return condition(no, reasonNotJoined, "no cluster has used the join token, which is good until %s; if its agent is installed, that pod's log says why", stamp(token.Expires))
+}
+
+// judge goes by the best that any agent says, since a caller is served by whichever can.
+func judge(name string, agents []members.Health, pinned []string) (healthy metav1.Condition, version string) {
+	healthy = condition(metav1.ConditionUnknown, reasonUnheard, "no linked agent has reported on the member's apiserver")
+	slices.SortFunc(agents, func(a, b members.Health) int {
+		return cmp.Or(cmp.Compare(a.Problem, b.Problem), cmp.Compare(a.Version, b.Version))
+	})
+	for _, said := range slices.Backward(agents) {
+		version = cmp.Or(said.Version, version)
+		switch {
+		case !said.Known:
+		case said.Problem != "":
+			healthy = condition(metav1.ConditionFalse, reasonNotReady, "its agent says: %s", said.Problem)
+		case !slices.Contains(pinned, said.CA):
+			healthy = condition(metav1.ConditionFalse, reasonCAChanged, "the apiserver's CA is not the one that the member joined with, so callers cannot verify it; "+
+				`if that is intended, run "kubectl culvert cluster remove %s" and add it again`, name)
+		default:
+			return condition(metav1.ConditionTrue, reasonReady, "the member's apiserver answers its agent, and is ready"), version
+		}
+	}
+	return healthy, version
+}
+
+func condition(status metav1.ConditionStatus, reason, format string, args ...any) metav1.Condition {
+	return metav1.Condition{Status: status, Reason: reason, Message: fmt.Sprintf(format, args...)}
+}

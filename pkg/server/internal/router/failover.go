@@ -1,0 +1,69 @@
+package router
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/link"
+)
+
+const (
+	probePause, probeTimeout = 750 * time.Millisecond, 2 * time.Second
+	// probesToFailOver gives a living agent time to resume after the other has answered.
+	probesToFailOver = 2
+)
+
+// FailOver watches the stalled session of a member's agent, and ends it if
+// another agent of that member answers meanwhile. Callers keep one HTTP/2
+// connection for all their requests, and would else wait a minute on an agent
+// that is dead. If the whole site is cut off, the streams wait as a node's do.
+//
+// It does not block. The watch ends with the session, which a stall cannot outlast.
+func (r *Router) FailOver(name string, session *link.Session) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if _, watched := r.stalled[session]; watched {
+		return
+	}
+	r.stalled[session] = struct{}{}
+	go func() {
+		if r.outlived(name, session) {
+			session.Close(&link.Error{Code: link.CodeReplaced, Message: "the agent went silent, and another of its member's answers"})
+		}
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.stalled, session)
+	}()
+}
+
+func (r *Router) outlived(name string, session *link.Session) bool {
+	for answers := 0; answers < probesToFailOver; {
+		select {
+		case <-session.Done():
+			return false
+		case <-time.After(probePause):
+		}
+		if answers++; session.Streams() == 0 || !r.anotherAnswers(name) {
+			answers = 0
+		}
+		if session.State() == link.Connected {
+			return false
+		}
+	}
+	return true
+}
+
+func (r *Router) anotherAnswers(name string) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), probeTimeout)
+	defer cancel()
+	member, _ := members.OfLink(name)
+	others := slices.DeleteFunc(r.ways(member), func(w way) bool { return w.name == name })
+	stream, _, _ := openFirst(ctx, others, "", members.APIServerPort) // Why none answered makes no difference.
+	if stream == nil {
+		return false
+	}
+	_ = stream.Close()
+	return true
+}

@@ -1,0 +1,72 @@
+package router
+
+import (
+	"context"
+	"io"
+	"net"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/link"
+)
+
+// pendingLeg is a leg that can carry nothing until its dial has ended. Reads and writes wait for that.
+type pendingLeg struct {
+	cancel context.CancelFunc
+	dialed chan struct{} // closed once conn or err is set
+	conn   io.ReadWriteCloser
+	err    error
+}
+
+func startDial(ctx context.Context, dial func(context.Context) (io.ReadWriteCloser, error)) *pendingLeg {
+	ctx, cancel := context.WithCancel(ctx)
+	d := &pendingLeg{cancel: cancel, dialed: make(chan struct{})}
+	go func() {
+		defer close(d.dialed)
+		d.conn, d.err = dial(ctx)
+	}()
+	return d
+}
+
+func (d *pendingLeg) ready(ctx context.Context) (io.ReadWriteCloser, error) {
+	select {
+	case <-d.dialed:
+		return d.conn, d.err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (d *pendingLeg) Read(b []byte) (int, error) {
+	if <-d.dialed; d.err != nil {
+		return 0, d.err
+	}
+	return d.conn.Read(b)
+}
+
+func (d *pendingLeg) Write(b []byte) (int, error) {
+	if <-d.dialed; d.err != nil {
+		return 0, d.err
+	}
+	return d.conn.Write(b)
+}
+
+func (d *pendingLeg) Close() error {
+	d.cancel()
+	if <-d.dialed; d.err != nil {
+		return nil // There is nothing to close.
+	}
+	return d.conn.Close()
+}
+
+func (d *pendingLeg) abort(why string) {
+	d.cancel()
+	if <-d.dialed; d.err != nil {
+		return
+	}
+	switch conn := d.conn.(type) {
+	case *link.Stream:
+		streamLeg{conn}.abort(why)
+	case net.Conn:
+		inbound.Reset(conn)
+	}
+}
