@@ -47,6 +47,7 @@ server:
     http: 10264 # plain HTTP, by name
     metrics: 10265 # /metrics, /healthz, /readyz, /links, /replica
     loopback: 10291 # kubectl culvert connect, on 127.0.0.1 only
+    members: 10292 # only with members.enabled
     dns: 10253
     address: 10290 # intercepted connections
     tlsFrom: 10300 # the first of 100, for ports.https by name
@@ -164,6 +165,12 @@ konnectivity:
     port: 0
     nodePort: 0
 
+# Whole clusters behind NAT, reached through the same tunnel; see docs/member-clusters.md.
+members:
+  # Installs the resource MemberCluster, lets those clusters join at the link port,
+  # and serves HTTP CONNECT to them on Service culvert, at server.listen.members.
+  enabled: false
+
 # The ports of edge nodes that can be reached. Apart from the kubelet's two, a
 # change applies without a restart.
 ports:
@@ -192,6 +199,7 @@ allowedSources:
   dns: []
   metrics: []
   connect: []
+  members: []
 
 limits:
   # Time for a new connection to say what it wants.

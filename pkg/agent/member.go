@@ -15,7 +15,6 @@ import (
 
 	"culvert.dev/culvert/pkg/agent/internal/member"
 	"culvert.dev/culvert/pkg/internal/daemon"
-	"culvert.dev/culvert/pkg/internal/enrol"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/tether"
@@ -41,7 +40,7 @@ type memberOptions struct {
 func newMemberCommand() *cobra.Command {
 	o := &memberOptions{
 		servers:      daemon.NewList("addresses", tether.ParseAddress),
-		caHashes:     daemon.NewList("hashes", enrol.ParseHash),
+		caHashes:     daemon.NewList("hashes", members.ParseCAHash),
 		services:     daemon.NewList("services", member.ParseService),
 		bufferBudget: 32 << 20,
 	}

@@ -61,6 +61,7 @@ doubled so that the kubelet does not read a user's text as a variable.
 {{- $ports := omit .Values.server.listen "tlsFrom" }}
 {{- if not .Values.egress.tlsSecret }}{{ $ports = omit $ports "connect" }}{{ end }}
 {{- if not .Values.konnectivity.tlsSecret }}{{ $ports = omit $ports "konnectivity" }}{{ end }}
+{{- if not .Values.members.enabled }}{{ $ports = omit $ports "members" }}{{ end }}
 {{- toJson $ports }}
 {{- end }}
 

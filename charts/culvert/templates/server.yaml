@@ -45,6 +45,7 @@
   "max-header-bytes" (int .Values.limits.headerBytes)
   "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)
   "node-condition" .Values.nodeCondition.enabled
+  "members" (.Values.members.enabled | default "")
   "audit-log" ($server.auditLog | ternary "-" "")
 }}
 {{- /* Each of these is mounted at /etc/culvert/NAME. */}}

@@ -14,6 +14,12 @@ spec:
       protocol: TCP
       port: {{ .Values.ports.kubelet }}
       targetPort: {{ $listen.name }}
+    {{- if .Values.members.enabled }}
+    - name: members
+      protocol: TCP
+      port: {{ $listen.members }}
+      targetPort: {{ $listen.members }}
+    {{- end }}
 ---
 # Agents dial this Service, and replicas find each other among its endpoints.
 apiVersion: v1

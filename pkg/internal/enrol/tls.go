@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
@@ -12,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/pki"
 )
 
@@ -19,8 +19,7 @@ const (
 	// Label takes a replica's place in the SNI. No replica has it as its ID.
 	Label = "enrol"
 
-	protocol   = "culvert-enrol/1"
-	hashPrefix = "sha256:"
+	protocol = "culvert-enrol/1"
 	// handshakeTimeout also leaves the server time for its own API calls.
 	handshakeTimeout = 10 * time.Second
 )
@@ -45,19 +44,6 @@ func ServerTLS(credentials pki.Credentials) *tls.Config {
 		return &chain, nil
 	}
 	return config
-}
-
-// Hash names a CA in a member's settings.
-func Hash(ca *x509.Certificate) string { return hashPrefix + pki.Fingerprint(ca) }
-
-// ParseHash checks the form of a Hash.
-func ParseHash(text string) (string, error) {
-	text = strings.ToLower(text)
-	digits, ok := strings.CutPrefix(text, hashPrefix)
-	if sum, err := hex.DecodeString(digits); !ok || err != nil || len(sum) != 32 {
-		return "", fmt.Errorf("%.80q is not %s and 64 hexadecimal digits", text, hashPrefix)
-	}
-	return text, nil
 }
 
 // Client is a member's side of the exchange.
@@ -101,7 +87,7 @@ func (c Client) tls() *tls.Config {
 		trust := c.Credentials.Trust()
 		if trust == nil {
 			named := slices.DeleteFunc(slices.Clone(state.PeerCertificates), func(ca *x509.Certificate) bool {
-				return !slices.Contains(c.Hashes, Hash(ca))
+				return !slices.Contains(c.Hashes, members.CAHash(ca))
 			})
 			trust = pki.NewTrust(named, nil, 0)
 		}

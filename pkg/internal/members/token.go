@@ -5,6 +5,8 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"crypto/subtle"
+	"crypto/x509"
+	"encoding/hex"
 	"fmt"
 	"strings"
 	"time"
@@ -66,9 +68,7 @@ func ReadToken(secret *corev1.Secret) Token {
 			token.Fault = fmt.Sprintf("key %s of Secret %s is not a time such as 2030-01-31T12:00:00Z", expirationKey, secret.Name)
 		}
 	}
-	if secret.Type != TokenType {
-		token.Fault = fmt.Sprintf("Secret %s is not of type %s", secret.Name, TokenType)
-	} else if len(text) < minTokenLength {
+	if len(text) < minTokenLength {
 		token.Fault = fmt.Sprintf("key %s of Secret %s has fewer than %d characters", tokenKey, secret.Name, minTokenLength)
 	}
 	return token
@@ -78,4 +78,17 @@ func ReadToken(secret *corev1.Secret) Token {
 func (t Token) Matches(text string) bool {
 	sum := sha256.Sum256([]byte(text))
 	return subtle.ConstantTimeCompare(sum[:], t.sum[:]) == 1 && t.Fault == ""
+}
+
+// CAHash is how a member that joins knows the hub's CA.
+func CAHash(ca *x509.Certificate) string { return fmt.Sprintf("sha256:%x", sha256.Sum256(ca.Raw)) }
+
+// ParseCAHash checks the form of a CAHash.
+func ParseCAHash(text string) (string, error) {
+	text = strings.ToLower(text)
+	digits, ok := strings.CutPrefix(text, "sha256:")
+	if sum, err := hex.DecodeString(digits); !ok || err != nil || len(sum) != sha256.Size {
+		return "", fmt.Errorf("%.80q is not sha256: and 64 hexadecimal digits", text)
+	}
+	return text, nil
 }

@@ -1,0 +1,14 @@
+# The agents fill this with their key, their certificate and the hub's trust bundle.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "member.metadata" (list . "") | nindent 2 }}
+{{- with .Values.join.token }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "member.metadata" (list $ "-join") | nindent 2 }}
+data:
+  token: {{ b64enc . | quote }}
+{{- end }}

@@ -1,0 +1,49 @@
+# "kubectl culvert cluster add NAME", run in the hub, prints the first four values.
+
+# The name of this cluster's MemberCluster in the hub.
+name: ""
+
+hub:
+  # Where the hub's link port is: host, host:port, [IPv6]:port or wss://host/path.
+  # The agents also try the addresses that the hub publishes later.
+  address: []
+  # The hub's CA, as sha256:HEX. Several while that CA is being rotated.
+  caHash: []
+  # A ConfigMap in the release's namespace with further CAs for a wss:// ingress
+  # or an https:// proxy. They have no say in the link's own mutual TLS.
+  caConfigMap: ""
+
+# Needed only to join, and to join again after the certificate has expired.
+join:
+  token: ""
+  # Without it: a Secret of yours in the release's namespace, with the key "token".
+  existingSecret: ""
+
+# Services that the hub may reach beside the apiserver, as NAMESPACE/NAME:PORT.
+# Whatever may call the hub's members' port can connect to them.
+services: []
+
+# At most 8.
+replicas: 2
+
+image:
+  # The image is REGISTRY/culvert-agent:TAG.
+  registry: culvert.dev
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+resources:
+  requests:
+    cpu: 10m
+    memory: 32Mi
+  limits:
+    memory: 128Mi
+# Container environment, such as HTTPS_PROXY for the way to the hub.
+extraEnv: []
+extraArgs: []
