@@ -52,7 +52,7 @@ func NewCommand(streams genericiooptions.IOStreams) *cobra.Command {
 	p.config.CacheDir = nil
 	p.config.AddFlags(root.PersistentFlags())
 	root.PersistentFlags().Lookup("namespace").Usage = "Culvert's namespace (default: wherever it is installed)"
-	root.AddCommand(p.checkCommand(), p.statusCommand(), p.connectCommand(), p.cleanupCommand(), p.versionCommand())
+	root.AddCommand(p.checkCommand(), p.statusCommand(), p.connectCommand(), p.clusterCommand(), p.cleanupCommand(), p.versionCommand())
 	for _, command := range root.Commands() {
 		printable(command)
 	}

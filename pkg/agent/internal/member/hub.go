@@ -65,6 +65,21 @@ func (h *hub) ask(ctx context.Context, csr []byte) (answer enrol.Answer, err err
 	return answer, err
 }
 
+// edit leaves the state alone once the agents of an upgrade have claimed it under another name.
+func (h *hub) edit(ctx context.Context, change func(State)) (State, error) {
+	owner := h.stored[ownerKey]
+	state, err := h.Cluster.Edit(ctx, func(s State) {
+		if len(s[ownerKey]) == 0 || bytes.Equal(s[ownerKey], owner) {
+			s[ownerKey] = owner
+			change(s)
+		}
+	})
+	if err == nil && !bytes.Equal(state[ownerKey], owner) {
+		return nil, fmt.Errorf("the agents' Secret now belongs to %.200q; this agent is out of date, or two members share one Secret", state[ownerKey])
+	}
+	return state, err
+}
+
 func (h *hub) Fetch(ctx context.Context) (*pki.Info, error) {
 	answer, err := h.ask(ctx, nil)
 	if err != nil {
@@ -76,7 +91,7 @@ func (h *hub) Fetch(ctx context.Context) (*pki.Info, error) {
 func (h *hub) Keep(ctx context.Context, info *pki.Info) error {
 	text, err := json.Marshal(info.Data())
 	if err == nil {
-		_, err = h.Cluster.Edit(ctx, func(s State) { s[infoKey], s[hashesKey] = text, []byte(joinHashes(h.CAHashes)) })
+		_, err = h.edit(ctx, func(s State) { s[infoKey], s[hashesKey] = text, []byte(joinHashes(h.CAHashes)) })
 	}
 	return err
 }
@@ -116,7 +131,7 @@ func (h *hub) try(ctx context.Context) ([]byte, error) {
 		return nil, err
 	}
 	renewed := func(s State) bool { return len(s[certificateKey]) > 0 && !bytes.Equal(s[certificateKey], h.last) }
-	state, err := h.Cluster.Edit(ctx, func(s State) {
+	state, err := h.edit(ctx, func(s State) {
 		if csr, _ := s.request(); csr == nil && !renewed(s) {
 			s[requestKey] = fresh
 		}
@@ -136,7 +151,7 @@ func (h *hub) try(ctx context.Context) ([]byte, error) {
 	if _, unusable := tls.X509KeyPair(issued, issued); err == nil && unusable != nil {
 		err = fmt.Errorf("the hub's answer is no certificate for this member's key: %w", unusable)
 	}
-	_, storeErr := h.Cluster.Edit(ctx, func(s State) {
+	_, storeErr := h.edit(ctx, func(s State) {
 		if bytes.Equal(s[requestKey], state[requestKey]) {
 			if delete(s, requestKey); err == nil {
 				s[certificateKey] = issued

@@ -1,0 +1,131 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/cert"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/version"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+const (
+	// chartName also names the member's release and namespace.
+	chartName = "culvert-member"
+	// localRegistry is the charts' default, and means that nothing was pushed.
+	localRegistry = "culvert.dev"
+)
+
+// Invitation is what the printed helm command is to say.
+type Invitation struct {
+	TTL time.Duration
+	// Addresses and Chart replace what the hub suggests.
+	Addresses []string
+	Chart     string
+}
+
+// Add creates the member, and prints the command that joins a cluster under its name.
+func (m *Member) Add(ctx context.Context, labels map[string]string, invitation Invitation) error {
+	words, err := m.helmArguments(ctx, invitation)
+	if err != nil {
+		return err
+	}
+	clusters, err := m.Client.MemberClusters()
+	if err != nil {
+		return err
+	}
+	member, err := clusters.Create(ctx, &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: m.Name, Labels: labels}}, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		return fmt.Errorf(`member %s exists; for a new token run "kubectl culvert cluster token %[1]s", and to give the name to another cluster remove it first`, m.Name)
+	} else if err != nil {
+		return fmt.Errorf("creating MemberCluster %s: %w", m.Name, err)
+	}
+	return m.invite(ctx, member, invitation.TTL, append([]string{"helm", "install"}, words...))
+}
+
+// Token replaces the member's join token, and prints the command that hands it over.
+func (m *Member) Token(ctx context.Context, invitation Invitation) error {
+	words, err := m.helmArguments(ctx, invitation)
+	if err != nil {
+		return err
+	}
+	member, err := m.get(ctx)
+	if err != nil {
+		return err
+	}
+	return m.invite(ctx, member, invitation.TTL, append(append([]string{"helm", "upgrade", "--install"}, words...), "--reuse-values"))
+}
+
+func (m *Member) invite(ctx context.Context, member *members.MemberCluster, ttl time.Duration, command []string) error {
+	expires := time.Now().Add(ttl)
+	token, secret := members.NewToken(member, expires)
+	secrets := m.Client.Secrets(m.Namespace)
+	err := secrets.Delete(ctx, secret.Name) // A Secret's type cannot be mended in place.
+	if err == nil {
+		err = secrets.Create(ctx, secret)
+	}
+	if err != nil {
+		return fmt.Errorf(`member %s has no token; run "kubectl culvert cluster token %[1]s" once this is mended: %w`, m.Name, err)
+	}
+	fmt.Fprintf(m.Err, "Run this in the member cluster, not in the hub, before %s.\nIts token can ask only for the certificate of member %s.\n\n",
+		expires.Format(time.RFC3339), m.Name)
+	_, err = fmt.Fprintln(m.Out, terminal.Command(append(command, "--set-string", "join.token="+token)...))
+	return err
+}
+
+// helmArguments fails before anything is created if the hub is not ready for members.
+func (m *Member) helmArguments(ctx context.Context, invitation Invitation) ([]string, error) {
+	if !m.Culvert.TakesMembers() {
+		return nil, ErrOff
+	}
+	info, err := m.Client.ConfigMaps(m.Namespace).Get(ctx, install.InfoName)
+	if err != nil {
+		return nil, err
+	}
+	var hashes []string
+	addresses := invitation.Addresses
+	if info != nil {
+		roots, _ := cert.ParseCertsPEM([]byte(info.Data["ca.crt"])) // Having none is reported below.
+		for _, root := range roots {
+			hashes = append(hashes, members.CAHash(root))
+		}
+		if len(addresses) == 0 {
+			addresses = strings.Fields(info.Data["addresses"])
+		}
+	}
+	if len(hashes) == 0 || len(addresses) == 0 {
+		return nil, fmt.Errorf(`the server has not published its CA and its address in ConfigMap %s; see "kubectl culvert check"`, install.InfoName)
+	}
+	words := append(append([]string{chartName}, m.chart(invitation.Chart)...), "--namespace", chartName, "--create-namespace", "--set-string", "name="+m.Name)
+	return append(words, "--set-json", "hub.address="+jsonList(addresses), "--set-json", "hub.caHash="+jsonList(hashes)), nil
+}
+
+// chart has the member take its chart and its image from where the hub's image came.
+func (m *Member) chart(chosen string) []string {
+	registry, _, ok := strings.Cut(m.Culvert.Server.Spec.Containers[0].Image, "/"+install.ServerName)
+	pushed, tag := ok && registry != localRegistry, m.Culvert.ImageTag()
+	words := []string{cmp.Or(chosen, "./charts/"+chartName)}
+	if pushed && chosen == "" {
+		words = []string{"oci://" + registry + "/charts/" + chartName, "--version", tag}
+	} else if tag != version.String() {
+		words = append(words, "--set-string", "image.tag="+tag)
+	}
+	if pushed {
+		words = append(words, "--set-string", "image.registry="+registry)
+	}
+	return words
+}
+
+func jsonList(items []string) string {
+	text, _ := json.Marshal(items) // Strings cannot fail.
+	return string(text)
+}

@@ -1,0 +1,169 @@
+package cluster
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/client-go/util/cert"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+// nameService has the members' door among its ports.
+const nameService = "culvert"
+
+// Access is how a caller gets into a member that has joined.
+type Access struct {
+	*Member
+	Credential Credential
+
+	object *members.MemberCluster
+}
+
+// Access fails unless the member has joined, since only then is its CA known.
+func (m *Member) Access(ctx context.Context) (*Access, error) {
+	object, err := m.get(ctx)
+	if err != nil {
+		return nil, err
+	}
+	connected := meta.FindStatusCondition(object.Status.Conditions, members.Connected)
+	why := "its status does not say why yet"
+	if connected != nil {
+		why = terminal.Line(connected.Message)
+	}
+	if object.Status.CertificateAuthority == "" {
+		return nil, fmt.Errorf("member %s has not joined, so its CA is not known: %s", m.Name, why)
+	}
+	if connected == nil || connected.Status != metav1.ConditionTrue {
+		fmt.Fprintf(m.Err, "Warning: member %s is not connected: %s\n", m.Name, why)
+	}
+	return &Access{Member: m, object: object}, nil
+}
+
+// CA returns the member's, in PEM.
+func (a *Access) CA() []byte { return []byte(a.object.Status.CertificateAuthority) }
+
+func shareCA(one, other []byte) bool {
+	ones, _ := cert.ParseCertsPEM(one) // What cannot be read matches nothing.
+	others, _ := cert.ParseCertsPEM(other)
+	return slices.ContainsFunc(ones, func(ca *x509.Certificate) bool { return slices.ContainsFunc(others, ca.Equal) })
+}
+
+// ProxyURL returns where pods of the hub find the members' door.
+func (a *Access) ProxyURL(ctx context.Context) (string, error) {
+	service, err := a.Client.Services(a.Namespace).Get(ctx, nameService)
+	if err != nil {
+		return "", err
+	} else if service == nil {
+		return "", fmt.Errorf(`there is no Service %s/%s; see "kubectl culvert check"`, a.Namespace, nameService)
+	}
+	i := slices.IndexFunc(service.Spec.Ports, func(port corev1.ServicePort) bool { return port.Name == members.ServicePort })
+	if i < 0 {
+		return "", ErrOff
+	}
+	// The name outlives a reinstall, but is no use in a cluster without DNS.
+	host := nameService + "." + a.Namespace + ".svc"
+	if dns, err := a.Client.Services(metav1.NamespaceSystem).Get(ctx, "kube-dns"); err == nil && dns == nil {
+		host = service.Spec.ClusterIP
+	}
+	return "http://" + net.JoinHostPort(host, strconv.Itoa(int(service.Spec.Ports[i].Port))), nil
+}
+
+func (a *Access) server() string { return "https://" + members.Target{Member: a.Name}.Host() }
+
+func (a *Access) insideNote() string {
+	return fmt.Sprintf("This leads to member %s, and works only inside the hub cluster. Elsewhere, use \"kubectl culvert cluster proxy %[1]s\".\n", a.Name)
+}
+
+// Kubeconfig prints a kubeconfig for programs inside the hub.
+func (a *Access) Kubeconfig(proxyURL string) error {
+	return a.printKubeconfig(a.server(), proxyURL, a.insideNote())
+}
+
+func (a *Access) printKubeconfig(server, proxyURL, note string) error {
+	user := a.Credential.user
+	if user == nil {
+		user = &clientcmdapi.AuthInfo{}
+	}
+	text, err := clientcmd.Write(clientcmdapi.Config{
+		Clusters:       map[string]*clientcmdapi.Cluster{a.Name: {Server: server, ProxyURL: proxyURL, TLSServerName: members.APIServerName, CertificateAuthorityData: a.CA()}},
+		AuthInfos:      map[string]*clientcmdapi.AuthInfo{a.Name: user},
+		Contexts:       map[string]*clientcmdapi.Context{a.Name: {Cluster: a.Name, AuthInfo: a.Name}},
+		CurrentContext: a.Name,
+	})
+	if err != nil {
+		return fmt.Errorf("encoding the kubeconfig: %w", err)
+	}
+	_, err = fmt.Fprintf(a.Out, "%s%s", a.explain(note), text)
+	return err
+}
+
+// explain says whose credential goes where: to the person, and in the comment that it returns.
+func (a *Access) explain(note string) (comment string) {
+	if a.Credential.user == nil {
+		note += "It holds no credential: add one of the member's own, with --member-token-file or --member-kubeconfig.\n"
+	} else {
+		note += "It holds " + a.Credential.origin + ".\n"
+	}
+	note += "That credential goes to the member's apiserver, inside TLS that the hub cannot open, and the member's RBAC decides.\n" +
+		"Never use a credential of the hub here: it gets 401, and the member would see it.\n"
+	for line := range strings.Lines(note) {
+		comment += "# " + line
+	}
+	if !terminal.Is(a.Out) { // On a terminal, the comment is in view.
+		fmt.Fprint(a.Err, note)
+	}
+	return comment
+}
+
+// argoConfig is the key "config" of Argo CD's cluster Secret.
+type argoConfig struct {
+	BearerToken string `json:"bearerToken,omitempty"`
+	ProxyURL    string `json:"proxyUrl"`
+	TLS         struct {
+		Insecure   bool   `json:"insecure"`
+		ServerName string `json:"serverName"`
+		CAData     []byte `json:"caData"`
+		CertData   []byte `json:"certData,omitempty"`
+		KeyData    []byte `json:"keyData,omitempty"`
+	} `json:"tlsClientConfig"`
+}
+
+// ArgoCD prints a cluster Secret, with the member's labels for ApplicationSets to select by.
+func (a *Access) ArgoCD(proxyURL string) error {
+	config := argoConfig{ProxyURL: proxyURL}
+	config.TLS.ServerName, config.TLS.CAData = members.APIServerName, a.CA()
+	if user := a.Credential.user; user != nil {
+		if user.Token == "" && len(user.ClientKeyData) == 0 {
+			return errors.New("that user has neither a token nor a client certificate, and Argo CD could not log in as it; use --member-token-file")
+		}
+		config.BearerToken, config.TLS.CertData, config.TLS.KeyData = user.Token, user.ClientCertificateData, user.ClientKeyData
+	}
+	text, err := json.MarshalIndent(config, "", "  ")
+	if err != nil {
+		return err
+	}
+	labels := map[string]string{}
+	maps.Copy(labels, a.object.Labels)
+	labels["argocd.argoproj.io/secret-type"] = "cluster"
+	fmt.Fprint(a.Out, a.explain(a.insideNote()+"Apply it in Argo CD's namespace, where whoever reads Secrets can read its credential.\n"))
+	return terminal.Encode(a.Out, "yaml", &corev1.Secret{
+		TypeMeta:   metav1.TypeMeta{APIVersion: "v1", Kind: "Secret"},
+		ObjectMeta: metav1.ObjectMeta{Name: "cluster-" + a.Name, Labels: labels},
+		StringData: map[string]string{"name": a.Name, "server": a.server(), "config": string(text)},
+	})
+}

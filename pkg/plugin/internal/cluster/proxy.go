@@ -1,0 +1,95 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/throttle"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+const maxProxyConnections = 256
+
+// Proxy prints a kubeconfig for this machine, and carries its connections to the
+// member through the hub's apiserver, until ctx ends. Each makes its own way, so
+// the proxy outlasts restarts of anything on that way.
+func (a *Access) Proxy(ctx context.Context, port uint16) error {
+	target := fmt.Sprintf("%s:%d", members.Target{Member: a.Name}.Host(), members.APIServerPort)
+	way, err := a.Client.Upgrader(a.Namespace, nameService+":"+members.ServicePort, target, members.Upgrade)
+	if err != nil {
+		return err
+	}
+	trial, err := way.Dial(ctx)
+	if apierrors.IsForbidden(err) {
+		return fmt.Errorf("the hub does not let you reach its members; ask to be bound to ClusterRole culvert-member-user: %w", err)
+	} else if err != nil {
+		return fmt.Errorf("cannot reach member %s through the hub: %w", a.Name, err)
+	}
+	_ = trial.Close()
+
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), port).String())
+	if err != nil {
+		return fmt.Errorf("--port: %w", err)
+	}
+	defer listener.Close()
+	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
+	note := fmt.Sprintf("This leads to member %s, from this machine, while \"kubectl culvert cluster proxy\" runs.\n"+
+		"That command shows your credential for the hub to the hub's apiserver alone, whose RBAC lets it through.\n", a.Name)
+	if err := a.printKubeconfig("https://"+listener.Addr().String(), "", note); err != nil {
+		return err
+	}
+	fmt.Fprintf(a.Err, "Serving member %s on %s\n", a.Name, listener.Addr())
+	return a.serve(ctx, listener, way)
+}
+
+func (a *Access) serve(ctx context.Context, listener net.Listener, way *api.Upgrader) error {
+	ctx, stop := context.WithCancel(ctx)
+	var connections sync.WaitGroup
+	defer connections.Wait()
+	defer stop()
+	places, repeats := make(chan struct{}, maxProxyConnections), throttle.New(10*time.Second, 5)
+	for {
+		places <- struct{}{}
+		caller, err := listener.Accept()
+		if ctx.Err() != nil {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("accepting a connection: %w", err)
+		}
+		connections.Go(func() {
+			defer func() { <-places }()
+			if err := carry(ctx, caller, way); err != nil && ctx.Err() == nil && repeats.Allow(err.Error()) {
+				fmt.Fprintln(a.Err, "Warning: dropped a connection:", terminal.Line(err.Error()))
+			}
+		})
+	}
+}
+
+// carry ends both sides when either ends. The TLS inside tells an end from a cut.
+func carry(ctx context.Context, caller net.Conn, way *api.Upgrader) error {
+	defer caller.Close()
+	member, err := way.Dial(ctx)
+	if err != nil {
+		return err
+	}
+	hangUp := func() { _, _ = caller.Close(), member.Close() }
+	defer context.AfterFunc(ctx, hangUp)()
+	var copies sync.WaitGroup
+	for _, ends := range [][2]io.ReadWriter{{member, caller}, {caller, member}} {
+		copies.Go(func() {
+			defer hangUp()
+			_, _ = io.Copy(ends[0], ends[1])
+		})
+	}
+	copies.Wait()
+	return nil
+}
