@@ -1,0 +1,339 @@
+//go:build e2e && long
+
+package e2e
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"culvert.dev/culvert/pkg/link"
+	"culvert.dev/culvert/test/lab"
+)
+
+// TestLongMembers follows one real cluster behind NAT from joining to removal.
+func TestLongMembers(t *testing.T) {
+	begin(t)
+	_, _, err := tryPlugin(t, "cluster", "add", shopName)
+	check(t, failsWith(err, "members.enabled=true"))
+	s := startShop(t)
+	if !t.Run("joining", s.testJoining) {
+		return
+	}
+	s.kubeconfig = saved(t, clusterCommand(t, "kubeconfig", shopName, "--member-kubeconfig", s.AdminKubeconfig()))
+	t.Run("kubectl and helm", s.testStockTools)
+	t.Run("client-go in a hub pod", s.testProgramInAPod)
+	t.Run("the member's RBAC decides", s.testCredentials)
+	t.Run("a laptop", s.testLaptop)
+	t.Run("only what is listed", s.testReach)
+	t.Run("another cluster", s.testAnotherCluster)
+	t.Run("one agent dies", s.testOneAgentDies)
+	t.Run("both agents die", s.testBothAgentsDie)
+	t.Run("renewal and removal", s.testRenewalAndRemoval)
+}
+
+// startShop boots the second cluster while the hub gets two replicas that take members, on a person's approval.
+func startShop(t *testing.T) *shop {
+	s := &shop{}
+	undo(t, func(ctx context.Context) error {
+		_, err := lab.Output(cluster.Kubectl(ctx, "delete", "crd", "memberclusters.culvert.dev", "--ignore-not-found"))
+		return errors.Join(err, cluster.Client.CertificatesV1().CertificateSigningRequests().DeleteCollection(ctx,
+			metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: memberSigner}))
+	})
+	var booting sync.WaitGroup
+	var bootErr error
+	booting.Go(func() { s.Member, bootErr = cluster.AddMember(t.Context(), shopNode) })
+	undo(t, func(ctx context.Context) error {
+		if booting.Wait(); t.Failed() && s.Client != nil {
+			t.Log(memberLogs(ctx, s.Client))
+		}
+		return s.Remove(ctx)
+	})
+	upgradeNoWait(t, "--set", "members.enabled=true,certificates.approval=manual")
+	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
+	approveUntil(t, "spec.signerName=culvert.dev/server", func() error {
+		return errors.Join(checkLinked(t.Context()), checkPublished(t.Context(), linkAddresses(linkPort, lab.Cloud1, lab.Cloud2)))
+	})
+	booting.Wait()
+	check(t, bootErr)
+	// The member's agents can link only at cloud-2, so callers on cloud-1 are forwarded.
+	v4, v6 := cluster.ControlPlane().IPv4(), cluster.ControlPlane().IPv6()
+	check(t, cluster.Site(shopNode).Filter(t.Context(),
+		fmt.Sprintf("ip daddr %s tcp dport != %d reject with tcp reset", v4, membersPort), fmt.Sprintf("ip6 daddr %s meta l4proto tcp reject with tcp reset", v6)))
+	return s
+}
+
+func (s *shop) testJoining(t *testing.T) {
+	const remedy = "kubectl culvert cluster token " + shopName
+	printed := clusterCommand(t, "add", shopName, "--labels", "region=north", "--ttl", "1s")
+	t.Log(printed)
+	if !strings.HasPrefix(printed, "helm install ") || strings.Count(printed, "\n") != 1 {
+		t.Fatal("want one helm install")
+	}
+	eventually(t, "the token to expire", memberIs(t, shopName, "0 False/TokenExpired Unknown"))
+	runPrinted(t, s.Admin, printed, "--set services=default/greeter:80")
+	awaitMemberLog(t, s.Client, "join token of member "+shopName+" expired at", remedy)
+	_, _, err := tryPlugin(t, "cluster", "kubeconfig", shopName)
+	check(t, failsWith(err, "has not joined", remedy))
+
+	printed = clusterCommand(t, "token", shopName)
+	awaitMemberLog(t, s.Client, "join token is wrong for member "+shopName+", or there is no such MemberCluster; make a new token with")
+	waiting, err := memberAgents(t.Context(), s.Client)
+	check(t, err)
+	for _, pod := range waiting {
+		if lab.PodReady(&pod) || len(pod.Status.ContainerStatuses) > 0 && pod.Status.ContainerStatuses[0].RestartCount > 0 {
+			t.Errorf("an agent without a certificate should wait, unready: %v", pod.Status.ContainerStatuses)
+		}
+	}
+
+	runPrinted(t, s.Admin, printed, "")
+	awaitMemberLog(t, s.Client, "is waiting for approval", "kubectl certificate approve culvert-member-"+shopName)
+	eventually(t, "the status", memberIs(t, shopName, "0 False/Joining"))
+	if names, err := pendingCSRs(t.Context(), memberSigner); err != nil || len(names) != 1 {
+		t.Errorf("two agents should wait for one CSR, not for %v (error: %v)", names, err)
+	}
+	approveUntil(t, memberSigner, memberIs(t, shopName, "2 True/Linked True/Ready"))
+
+	status, err := statusOfMember(t.Context(), shopName)
+	check(t, err)
+	version, err := s.Client.Discovery().ServerVersion()
+	check(t, err)
+	id := s.admin(t, "get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}")
+	ca := s.admin(t, "get", "configmap", "kube-root-ca.crt", "-o", `jsonpath={.data.ca\.crt}`)
+	if status.ClusterID != id || status.CertificateAuthority != ca || status.KubernetesVersion != version.GitVersion {
+		t.Errorf("the status is %+v, want ID %s, version %s and the CA\n%s", status, id, version.GitVersion, ca)
+	}
+	table := kubectl(t, "get", "memberclusters", "-l", "region=north", "-o", "wide")
+	t.Log(table)
+	check(t, contains(strings.Join(strings.Fields(table), " "), fmt.Sprintf("%s True True 2 %s Linked %s", shopName, version.GitVersion, id)))
+}
+
+// testReach needs the chart that testStockTools installed.
+func (s *shop) testReach(t *testing.T) {
+	const domain = shopName + ".members.culvert.internal"
+	eventually(t, "the listed Service", func() error {
+		page, err := fetchThrough(t, cluster.ControlPlane(), "greeter.default.svc."+domain+":80")
+		return errors.Join(err, contains(page, "hello from the greeter"))
+	})
+	for target, wanted := range map[string][]string{
+		"greeter.default.svc." + domain + ":81":          {"403", "is not listed"},
+		"kubernetes.default.svc." + domain + ":443":      {"403", "is not listed"},
+		domain + ":10250":                                {"403", "served at port 443"},
+		"nobody.members.culvert.internal:443":            {"404", "no member is named nobody"},
+		lab.EdgeA + ":10250":                             {"404", "serves only member clusters"},
+		at(cluster.Host(lab.Cloud2).IPv4(), metricsPort): {"404", "serves only member clusters"},
+	} {
+		_, err := fetchThrough(t, cluster.ControlPlane(), target)
+		if err := failsWith(err, wanted...); err != nil {
+			t.Errorf("%s: %v", target, err)
+		}
+	}
+	if direct := connections(t, `door="members"`, `outcome="Direct"`); direct > 0 || connections(t, `door="members"`, `outcome="Forwarded"`) == 0 {
+		t.Errorf("want forwarded connections and no direct one; %v were direct", direct)
+	}
+}
+
+// testAnotherCluster has the hub itself stand in for a third cluster.
+func (s *shop) testAnotherCluster(t *testing.T) {
+	const other, token = "other", "a-token-that-came-from-git-0123456789"
+	undo(t, func(ctx context.Context) error {
+		_, err := lab.Output(cluster.Command(ctx, "sh", "-c", "helm uninstall culvert-member -n culvert-member --ignore-not-found && "+
+			"kubectl delete namespace culvert-member --wait=false --ignore-not-found && kubectl -n culvert-system delete secret culvert-join-other --ignore-not-found"))
+		return err
+	})
+	runPrinted(t, cluster.Command, clusterCommand(t, "token", shopName), `--set 'replicas=1,nodeSelector.kubernetes\.io/hostname=cloud-2'`)
+	awaitMemberLog(t, cluster.Client, "the name "+shopName+" is taken by a cluster with another ID or CA")
+
+	kubectl(t, "apply", "--filename", saved(t, fmt.Sprintf(`---
+{apiVersion: culvert.dev/v1alpha1, kind: MemberCluster, metadata: {name: %s}}
+---
+{apiVersion: v1, kind: Secret, type: culvert.dev/join-token, metadata: {name: culvert-join-%[1]s, namespace: %s}, stringData: {token: %s}}
+---
+{apiVersion: v1, kind: Secret, metadata: {name: from-git, namespace: %s}, stringData: {token: %[3]s}}
+`, other, lab.Namespace, token, memberNamespace)))
+	runPrinted(t, cluster.Command, "helm upgrade culvert-member charts/culvert-member -n culvert-member --reuse-values",
+		"--set name=other,join.token=,join.existingSecret=from-git")
+	approveUntil(t, memberSigner, memberIs(t, other, "1 True/Linked True/Ready"))
+	check(t, contains(kubectl(t, s.through("get", "nodes", "-o", "name")...), "node/"+shopNode))
+
+	t.Run("a member is not the node of its name", func(t *testing.T) {
+		reach(t, lab.EdgeA)
+		addNodeObject(t, other, true)
+		eventually(t, "the node to be known, and unlinked", func() error {
+			_, err := fetch(kubeletClient(t, cluster.ControlPlane(), serviceIP(t, "culvert"), "admin", "system:masters"), "https://"+other+"/healthz")
+			return failsWith(err, "node other has no agent linked")
+		})
+	})
+	t.Run("one member cannot reach another", func(t *testing.T) {
+		_, err := fetchThrough(t, s.Host, "other.members.culvert.internal:443")
+		check(t, failsWith(err, "reset"))
+		agents, err := memberAgents(t.Context(), cluster.Client)
+		check(t, err)
+		session := s.linkAsTheMember(t)
+		defer session.Close(nil)
+		for _, target := range []link.Target{{Node: other + "/" + agents[0].Name, Port: 443}, {Node: lab.EdgeB, Port: kubeletPort}, {Meta: link.Meta{"watch": "agents"}}} {
+			stream, err := session.Open(target)
+			check(t, err)
+			if refused, ok := errors.AsType[*link.Error](stream.Confirmed(t.Context())); !ok || refused.Code != link.CodeForbidden {
+				t.Errorf("a member's stream to %v got %v, want a refusal", target, refused)
+			}
+		}
+	})
+}
+
+func (s *shop) certificate(t *testing.T) tls.Certificate {
+	t.Helper()
+	secret, err := s.Client.CoreV1().Secrets(memberNamespace).Get(t.Context(), "culvert-member", metav1.GetOptions{})
+	check(t, err)
+	pair, err := tls.X509KeyPair(secret.Data["member.pem"], secret.Data["member.pem"])
+	check(t, err)
+	return pair
+}
+
+// linkAsTheMember links from the member's site with its certificate, as a third agent.
+func (s *shop) linkAsTheMember(t *testing.T) *link.Session {
+	t.Helper()
+	conn, err := s.DialContext(t.Context(), "tcp", at(cluster.Host(lab.Cloud2).IPv4(), linkPort))
+	check(t, err)
+	secured := tls.Client(conn, &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"culvert/1"}, Certificates: []tls.Certificate{s.certificate(t)}})
+	session, err := link.Connect(t.Context(), secured, nil, link.Meta{"instance": "third"}, nil)
+	check(t, err)
+	return session
+}
+
+func (s *shop) agentPIDs(t *testing.T) (pids []int) {
+	t.Helper()
+	eventually(t, "two agents", func() (err error) {
+		if pids, err = s.Processes("culvert-agent"); err == nil && len(pids) != 2 {
+			return fmt.Errorf("there are %d", len(pids))
+		}
+		return errors.Join(err, memberIs(t, shopName, "2 True/Linked True/Ready")())
+	})
+	return pids
+}
+
+// pooledClient keeps one HTTP/2 connection for its requests, as a controller does.
+func (s *shop) pooledClient(t *testing.T) func() error {
+	config, err := cluster.ConfigFor(s.kubeconfig)
+	check(t, err)
+	config.Proxy = proxyAt(at(cluster.ControlPlane().IPv4(), membersPort))
+	client, err := kubernetes.NewForConfig(config)
+	check(t, err)
+	return func() error {
+		_, err := client.CoreV1().Nodes().Get(t.Context(), shopNode, metav1.GetOptions{})
+		return err
+	}
+}
+
+func (s *shop) testOneAgentDies(t *testing.T) {
+	// Callers are spread at random, so each agent gets some of these.
+	var callers []func() error
+	connect := func() {
+		for range 12 {
+			callers = append(callers, s.pooledClient(t))
+			check(t, callers[len(callers)-1]())
+		}
+	}
+	askAll := func() error {
+		failures := make([]error, len(callers)+1)
+		var asking sync.WaitGroup
+		for i, ask := range append(callers, s.pooledClient(t)) {
+			asking.Go(func() { failures[i] = ask() })
+		}
+		asking.Wait()
+		return errors.Join(failures...)
+	}
+
+	pids := s.agentPIDs(t)
+	connect()
+	check(t, syscall.Kill(pids[0], syscall.SIGSTOP)) // As when its node loses power, nothing tells the hub.
+	defer syscall.Kill(pids[0], syscall.SIGCONT)
+	within(t, 5*time.Second, "requests after an agent fell silent", askAll)
+	check(t, syscall.Kill(pids[0], syscall.SIGCONT))
+
+	s.agentPIDs(t)
+	connect()
+	links := metric(t, server, lab.Cloud2, "culvert_server_link_events_total", `event="linked"`)
+	refusals := metric(t, server, lab.Cloud2, "culvert_server_link_events_total", `event="refused"`)
+	check(t, syscall.Kill(pids[1], syscall.SIGKILL))
+	within(t, 5*time.Second, "requests after an agent was killed", askAll)
+
+	eventually(t, "the kubelet to restart it", func() error {
+		if now, err := s.Processes("culvert-agent"); err != nil || len(now) != 2 || now[0] == pids[1] || now[1] == pids[1] {
+			return fmt.Errorf("the agents are %v (error: %v)", now, err) //nolint:errorlint // err may be nil
+		}
+		return nil
+	})
+	within(t, 2*time.Second, "the restarted agent's link", func() error {
+		if metric(t, server, lab.Cloud2, "culvert_server_link_events_total", `event="linked"`) == links {
+			return errors.New("no new link")
+		}
+		return nil
+	})
+	if now := metric(t, server, lab.Cloud2, "culvert_server_link_events_total", `event="refused"`); now != refusals {
+		t.Errorf("the restarted agent was refused %v times", now-refusals)
+	}
+}
+
+func (s *shop) testBothAgentsDie(t *testing.T) {
+	pids := s.agentPIDs(t)
+	for _, pid := range pids {
+		check(t, syscall.Kill(pid, syscall.SIGSTOP))
+		defer syscall.Kill(pid, syscall.SIGKILL)
+	}
+	within(t, 30*time.Second, "the status after both agents fell silent", memberIs(t, shopName, "0 False/LinkLost Unknown"))
+	_, err := tryKubectl(t, s.through("get", "--raw", "/version")...)
+	check(t, failsWith(err, "member "+shopName+" has no agent linked"))
+	out, _, err := tryPlugin(t, "check")
+	check(t, errors.Join(failsWith(err), contains(out, "FAIL  members", "member "+shopName+": no agent of the member is linked")))
+
+	// New pods need neither a token nor a person, and find the old sessions still waiting to be resumed.
+	kubectl(t, "--namespace", lab.Namespace, "delete", "secret", "culvert-join-"+shopName)
+	s.admin(t, "--namespace", memberNamespace, "delete", "pods", "--all", "--force", "--wait=false")
+	t.Logf("new pods were linked after %s", eventually(t, "the status", memberIs(t, shopName, "2 True/Linked True/Ready")))
+	if logs := memberLogs(t.Context(), s.Client); strings.Contains(logs, "Not linked") || strings.Contains(logs, "Requesting a certificate") {
+		t.Errorf("want the first attempt to succeed:\n%s", logs)
+	}
+}
+
+func (s *shop) testRenewalAndRemoval(t *testing.T) {
+	kubectl(t, "--namespace", lab.Namespace, "delete", "secret", "culvert-join-"+shopName, "--ignore-not-found")
+	check(t, cluster.Site(shopNode).Heal(t.Context()))
+	first := s.certificate(t).Leaf
+	// A shorter lifetime makes holders renew within a quarter of it.
+	upgradeNoWait(t, "--set", "members.enabled=true,certificates.lifetime=1m")
+	eventually(t, "a renewal without a token", func() error {
+		if s.certificate(t).Leaf.Equal(first) {
+			return errors.New("it has its first certificate")
+		}
+		return checkLinked(t.Context())
+	})
+	eventually(t, "the status", memberIs(t, shopName, "2 True/Linked True/Ready"))
+	check(t, contains(runPlugin(t, "status"), "MEMBER", "True"))
+
+	shell := startKubectl(t, s.through("exec", "--stdin", lab.PodOn(shopNode), "--", "cat")...)
+	shell.echo(t, "before")
+	clusterCommand(t, "remove", shopName)
+	removed := time.Now()
+	shell.output.SetReadDeadline(time.Now().Add(time.Minute))
+	if _, err := shell.lines.WriteTo(&strings.Builder{}); err != nil {
+		t.Errorf("the open exec was not cut: %v", err)
+	}
+	inTime(t, 2*time.Second, "cutting an open exec", time.Since(removed))
+	_, err := tryKubectl(t, s.through("get", "--raw", "/version")...)
+	check(t, failsWith(err, "no member is named "+shopName))
+	awaitMemberLog(t, s.Client, "member "+shopName+" was removed")
+
+	clusterCommand(t, "add", shopName)
+	awaitMemberLog(t, s.Client, "join token is wrong for member "+shopName)
+	check(t, memberIs(t, shopName, "0")())
+}
