@@ -73,8 +73,8 @@ func (f *fleetRun) row(title, unit string, targets ...report.Target) *report.Row
 
 func (f *fleetRun) prepare(ctx context.Context) error {
 	var starts errgroup.Group
-	starts.Go(func() error { return f.small.start(ctx, f.bench, "bench-small") })
-	starts.Go(func() error { return f.large.start(ctx, f.bench, "bench-large") })
+	starts.Go(func() error { return f.small.start(ctx, fleet.Options{Name: "bench-small", Bin: f.program("")}) })
+	starts.Go(func() error { return f.large.start(ctx, fleet.Options{Name: "bench-large", Bin: f.program("")}) })
 	if err := starts.Wait(); err != nil {
 		return err
 	}
@@ -93,8 +93,8 @@ func (f *fleetRun) prepare(ctx context.Context) error {
 	return f.link(ctx)
 }
 
-func (c *culvertFleet) start(ctx context.Context, b *bench, name string) (err error) {
-	if c.Rig, err = fleet.Up(ctx, fleet.Options{Name: name, Bin: b.program("")}); err != nil {
+func (c *culvertFleet) start(ctx context.Context, o fleet.Options) (err error) {
+	if c.Rig, err = fleet.Up(ctx, o); err != nil {
 		return err
 	}
 	if c.server, err = c.AddServer(ctx); err != nil {

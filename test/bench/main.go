@@ -47,6 +47,7 @@ func sections() []section {
 		{name: "stalled", measure: measureStalledReaders},
 		{name: "idle", measure: measureIdle, background: true},
 		{name: "fleet", measure: measureFleet, ownCluster: true},
+		{name: "members", measure: measureMembers, ownCluster: true},
 		{name: "exec", measure: measureExec, ownCluster: true},
 	}
 }

@@ -48,9 +48,14 @@ func Ask(ctx context.Context, socket string, n Node, size uint32) error {
 	if err != nil {
 		return err
 	}
+	return askThrough(conn, netip.AddrPortFrom(n.Address, KubeletPort).String(), n, size)
+}
+
+// askThrough sends CONNECT on conn, and closes it at the end.
+func askThrough(conn net.Conn, target string, n Node, size uint32) error {
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(askLimit))
-	if _, err := fmt.Fprintf(conn, "CONNECT %s:%d HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n", n.Address, KubeletPort); err != nil {
+	if _, err := fmt.Fprintf(conn, "CONNECT %s HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n", target); err != nil {
 		return err
 	}
 	// The node never speaks first, so nothing follows the header.

@@ -39,6 +39,8 @@ type Options struct {
 	// Bin holds culvert-server and the Simulator.
 	Bin       string
 	APIServer lab.APIServer
+	// Members lets member clusters join.
+	Members bool
 }
 
 // Rig is a cluster with the chart's objects and no pods. Set it up from one
@@ -49,6 +51,7 @@ type Rig struct {
 	Sites *lab.Host
 
 	bin         string
+	members     bool
 	environment []string // what the chart sets for the server
 	kubelets    net.Listener
 	servers     []*Server
@@ -61,7 +64,7 @@ func Up(ctx context.Context, o Options) (*Rig, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Rig{Lab: cluster, bin: o.Bin}
+	r := &Rig{Lab: cluster, bin: o.Bin, members: o.Members}
 	if err := errors.Join(r.install(ctx), r.addSites(ctx)); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
@@ -88,7 +91,7 @@ func (r *Rig) install(ctx context.Context) (err error) {
 	if r.Client, err = kubernetes.NewForConfig(config); err != nil {
 		return err
 	}
-	if err := r.ApplyChart(ctx, "--set", "agent.allowExternal=true"); err != nil {
+	if err := r.ApplyChart(ctx, "--set", fmt.Sprint("agent.allowExternal=true,members.enabled=", r.members)); err != nil {
 		return err
 	}
 	servers, err := r.Client.AppsV1().DaemonSets(lab.Namespace).Get(ctx, "culvert-server", metav1.GetOptions{})

@@ -58,6 +58,7 @@ func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	s.command = slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, r.environment, []string{
 		r.program("culvert-server"), "--kubeconfig=" + host.Path("kubeconfig"), "--node-name=" + host.Name, "--state-dir=" + host.Path("state"),
 		"--server-address=" + r.servers[0].Host.IPv4().String(), "--connect-socket=" + s.Socket, "--profiling",
+		fmt.Sprint("--members=", r.members),
 	})
 	return s, s.Start(ctx)
 }

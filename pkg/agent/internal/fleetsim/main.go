@@ -53,8 +53,12 @@ func main() {
 	shared := flag.String("agent-kubeconfig", "", "credentials for the agents that have none of their own")
 	stateDir := flag.String("state-dir", "", "where to put the minted certificates")
 	events := flag.String("events", "", "a `file` that gets a line for each step of each agent: nanoseconds, node, step")
-	perSecond := flag.Float64("rate", 400, "how many agents with minted certificates start in a second")
+	perSecond := flag.Float64("rate", 400, "how many agents with minted certificates, or members, start in a second")
+	members := flag.String("members", "", "a JSON `file` that lists member clusters, to run their agents instead")
 	flag.Parse()
+	if *members != "" {
+		log.Fatal(runMembers(context.Background(), *members, rate.Limit(*perSecond)))
+	}
 	m := &mint{adminConfig: *kubeconfig, agentConfig: *shared, dir: *stateDir}
 	if err := run(context.Background(), *nodes, *events, rate.Limit(*perSecond), m); err != nil {
 		log.Fatal(err)

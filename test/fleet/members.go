@@ -1,0 +1,129 @@
+package fleet
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+const (
+	// MembersDoor is where a server's own host finds the members' port.
+	MembersDoor = "127.0.0.1:10292"
+	// JoinRate is how many members JoinMembers starts in a second.
+	JoinRate = 50
+
+	memberClusters = "/apis/culvert.dev/v1alpha1/memberclusters"
+)
+
+// Member is a MemberCluster. A simulated one answers at its address, as a Node does.
+type Member struct {
+	Node
+	Token string
+}
+
+// Host is what a caller asks the members' door for.
+func (m Member) Host() string { return m.Name + ".members.culvert.internal" }
+
+// AddMembers creates MemberClusters with their tokens. The rig needs Options.Members.
+func (r *Rig) AddMembers(ctx context.Context, prefix string, count int) ([]Member, error) {
+	members := make([]Member, count)
+	return members, Each(ctx, count, func(ctx context.Context, i int) error {
+		m := Member{Node{Name: fmt.Sprintf("%s-%04d", prefix, i), Address: netip.AddrFrom4([4]byte{100, 96, byte(i / 250), byte(i%250 + 1)})}, rand.Text()}
+		members[i] = m
+		object := fmt.Appendf(nil, `{"apiVersion": "culvert.dev/v1alpha1", "kind": "MemberCluster", "metadata": {"name": %q}}`, m.Name)
+		_, clusterErr := r.Client.Discovery().RESTClient().Post().AbsPath(memberClusters).SetHeader("Content-Type", "application/json").Body(object).DoRaw(ctx)
+		_, tokenErr := r.Client.CoreV1().Secrets(lab.Namespace).Create(ctx, &corev1.Secret{
+			ObjectMeta: metav1.ObjectMeta{Name: "culvert-join-" + m.Name}, Type: "culvert.dev/join-token", StringData: map[string]string{"token": m.Token},
+		}, metav1.CreateOptions{})
+		return errors.Join(clusterErr, tokenErr)
+	})
+}
+
+// JoinMembers starts two simulated agents for each member, with nothing but its token.
+func (r *Rig) JoinMembers(ctx context.Context, members []Member) error {
+	hash, err := r.caHash(ctx)
+	if err != nil {
+		return err
+	}
+	ca, err := os.ReadFile(r.Path("ca.crt"))
+	if err != nil {
+		return err
+	}
+	list, err := json.Marshal(struct {
+		Server, CAHash, ClusterCA string
+		Members                   []Member
+	}{r.servers[0].Host.IPv4().String(), hash, string(ca), members})
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(r.Sites.Path("members.json"), list, 0o600); err != nil {
+		return err
+	}
+	return r.Sites.Start("members", r.program(Simulator), "-members", r.Sites.Path("members.json"), "-rate", fmt.Sprint(JoinRate))
+}
+
+// JoinSelf starts a real culvert-agent at the sites, for which the rig's own apiserver is the member's.
+func (r *Rig) JoinSelf(ctx context.Context, m Member) error {
+	hash, err := r.caHash(ctx)
+	if err != nil {
+		return err
+	}
+	_, err = r.Client.CoreV1().Secrets(metav1.NamespaceDefault).Create(ctx, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: m.Name}}, metav1.CreateOptions{})
+	if err := errors.Join(err, os.WriteFile(r.Sites.Path("token"), []byte(m.Token), 0o600)); err != nil {
+		return err
+	}
+	return r.Sites.Start(m.Name, r.program("culvert-agent"), "member", "--kubeconfig="+r.AdminKubeconfig(), "--name="+m.Name, "--instance=only",
+		"--namespace=default", "--secret="+m.Name, "--server-address="+r.servers[0].Host.IPv4().String(), "--ca-hash="+hash, "--token-file="+r.Sites.Path("token"))
+}
+
+func (r *Rig) caHash(ctx context.Context) (string, error) {
+	info, err := r.Client.CoreV1().ConfigMaps(lab.Namespace).Get(ctx, "culvert-info", metav1.GetOptions{})
+	if err != nil {
+		return "", err
+	}
+	block, _ := pem.Decode([]byte(info.Data["ca.crt"]))
+	if block == nil {
+		return "", errors.New("culvert-info has no CA")
+	}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(block.Bytes)), nil
+}
+
+// HealthyMembers counts the MemberClusters whose status says that they are.
+func (r *Rig) HealthyMembers(ctx context.Context) (count int, err error) {
+	var list struct {
+		Items []struct {
+			Status struct{ Conditions []metav1.Condition }
+		}
+	}
+	text, err := r.Client.Discovery().RESTClient().Get().AbsPath(memberClusters).SetHeader("Accept", "application/json").DoRaw(ctx)
+	if err == nil {
+		err = json.Unmarshal(text, &list)
+	}
+	for _, item := range list.Items {
+		if meta.IsStatusConditionTrue(item.Status.Conditions, "APIServerHealthy") {
+			count++
+		}
+	}
+	return count, err
+}
+
+// AskMember is Ask for a simulated member.
+func (s *Server) AskMember(ctx context.Context, m Member, size uint32) error {
+	conn, err := s.Host.DialContext(ctx, "tcp", MembersDoor)
+	if err != nil {
+		return err
+	}
+	return askThrough(conn, m.Host()+":443", m.Node, size)
+}
