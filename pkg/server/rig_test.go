@@ -45,6 +45,7 @@ type rig struct {
 	ca       *pkitest.CA
 	view     latest.Value[*cluster.View]
 	replicas []*replica
+	removed  sync.Map // the names of members that are gone
 }
 
 type replica struct {
@@ -124,6 +125,12 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 			return "", false
 		},
 		Revoked: []string{"stolen"},
+		Members: &agents.Members{
+			Ready:    func() error { return nil },
+			UID:      r.memberUID,
+			Reported: func(name string) { guests.Announce(name) },
+			Stalled:  func(name string, session *link.Session) { p.router.FailOver(name, session) },
+		},
 		LinkedElsewhere: func(node string) time.Time {
 			location, _ := p.mesh.Locate(node)
 			return location.Since
@@ -142,7 +149,11 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 			p.agents.GreetFrom(hosts, tether.Greeting{Replica: id, Redial: true})
 		},
 	})
-	p.router = router.New(router.Options{View: r.view.Get, Local: p.agents.Get, Remote: p.mesh.Locate, Reporter: reporter})
+	p.router = router.New(router.Options{View: r.view.Get, Local: p.agents.Get, Remote: p.mesh.Locate, Reporter: reporter, Members: &router.Members{
+		Ready: func() error { return nil },
+		UID:   r.memberUID,
+		Links: func(member string) []string { return append(p.agents.OfMember(member), p.mesh.OfMember(member)...) },
+	}})
 	port := &linkport.Port{
 		TLS: pki.ServerTLS(p.identity), Agents: p.agents, Replicas: guests, Relay: p.mesh.Relay,
 		Greeting: p.greeting, Unable: func() error { return nil },

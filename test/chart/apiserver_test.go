@@ -43,6 +43,18 @@ func TestOnARealAPIServer(t *testing.T) {
 			}
 		}
 	})
+	t.Run("stores a MemberCluster, and keeps it while members are off", func(t *testing.T) {
+		if err := install(t, "culvert", metav1.NamespaceSystem, hub); err != nil {
+			t.Fatal(err)
+		}
+		testStoredMemberCluster(t, l)
+		if err := install(t, "culvert", metav1.NamespaceSystem, ""); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := lab.Output(l.Kubectl(t.Context(), "get", "membercluster", "shop-1")); err != nil {
+			t.Fatal(err)
+		}
+	})
 	t.Run("refuses a second release", func(t *testing.T) {
 		for name, namespace := range map[string]string{"other": metav1.NamespaceSystem, "culvert": "elsewhere"} {
 			if err := install(t, name, namespace, ""); err == nil || !strings.Contains(err.Error(), "ownership") {

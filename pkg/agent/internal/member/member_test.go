@@ -1,0 +1,164 @@
+package member
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/yaml"
+
+	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/pkitest"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// The fixture is what format 1 looks like, with throwaway keys, and must never be regenerated.
+func format1(t *testing.T) State {
+	text, err := os.ReadFile("testdata/format-1/culvert-member.yaml")
+	var secret corev1.Secret
+	must(t, errors.Join(err, yaml.UnmarshalStrict(text, &secret)))
+	state := State{}
+	for key, value := range secret.StringData {
+		state[key] = []byte(value)
+	}
+	return state
+}
+
+const fixtureID, fixtureHash = "3b1d0c52-7a44-4f6b-8a0e-6c9d2f5e4a17", "sha256:03d594d77af035e05519f6ef998360475425b419b387fe51ebf6247e4732aa96"
+
+func TestFormat1SecretCarriesOn(t *testing.T) {
+	state := format1(t)
+	state.claim("shop-1", fixtureID, []string{fixtureHash})
+	pair, err := tls.X509KeyPair(state[certificateKey], state[certificateKey])
+	must(t, err)
+	identity, err := pki.IdentityOf(pair.Leaf)
+	must(t, err)
+	csr, _ := state.request()
+	if info := state.info(); identity.Role != pki.Member || identity.Name != "shop-1" || csr == nil || info == nil || members.CAHash(info.Trust.Roots()[0]) != fixtureHash {
+		t.Errorf("read %+v, %+v and the request %q", identity, info, csr)
+	}
+}
+
+func TestStateOfAnotherClusterOrCAIsDropped(t *testing.T) {
+	restored, repinned := format1(t), format1(t)
+	restored.claim("shop-1", "another-cluster", []string{fixtureHash})
+	if keys := slices.Collect(maps.Keys(restored)); len(keys) != 1 {
+		t.Errorf("a copy in another cluster keeps %v", keys)
+	}
+	repinned.claim("shop-1", fixtureID, []string{"sha256:new"})
+	if repinned.info() != nil || repinned[certificateKey] == nil {
+		t.Error("with new hashes, want the trust bundle gone and the certificate kept")
+	}
+}
+
+// shared is a Cluster that has only its Secret.
+type shared struct {
+	Cluster
+	mu    sync.Mutex
+	state State
+}
+
+func (*shared) Pin(context.Context) (members.Pin, error) { return members.Pin{ClusterID: "id"}, nil }
+
+func (s *shared) Edit(_ context.Context, change func(State)) (State, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change(s.state)
+	return maps.Clone(s.state), nil
+}
+
+// twoAgents returns the issuers of two agents, and the count of each CSR that a hub has answered.
+func twoAgents(t *testing.T, refuse func() *enrol.RefusedError) (issuers [2]*hub, csrs func() int) {
+	ca := pkitest.New(t)
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	var mu sync.Mutex
+	issued := map[string]string{}
+	config := enrol.ServerTLS(ca.Credentials(pki.Server, "cloud", ""))
+	var serving sync.WaitGroup
+	t.Cleanup(serving.Wait)
+	serving.Go(func() {
+		inbound.Serve(t.Context(), tls.NewListener(listener, config), func(_ context.Context, conn net.Conn) {
+			defer conn.Close()
+			request, _ := enrol.Read[enrol.Request](conn)
+			block, _ := pem.Decode([]byte(request.CSR))
+			content, _ := x509.ParseCertificateRequest(block.Bytes)
+			mu.Lock()
+			defer mu.Unlock()
+			if issued[request.CSR] == "" {
+				identity := pki.Identity{Role: pki.Member, Name: request.Member, Expires: time.Now().Add(time.Hour)}
+				issued[request.CSR] = string(pki.EncodePEM(ca.Sign(identity.Template(time.Now()), content.PublicKey)))
+			}
+			answer := enrol.Answer{Refusal: refuse()}
+			if answer.Refusal == nil {
+				answer.Certificate = issued[request.CSR]
+			}
+			enrol.Write(conn, answer)
+		})
+	})
+	address, err := tether.ParseAddress(listener.Addr().String())
+	must(t, err)
+	options := Options{
+		Name: "shop", Cluster: &shared{state: State{}}, Servers: []uplink.Address{address},
+		CAHashes: []string{members.CAHash(ca.Certificate)}, Token: func() string { return "token" }, Dialer: &uplink.Dialer{},
+	}
+	for i := range issuers {
+		issuers[i] = New(options).prepare(t.Context())
+		issuers[i].credentials, issuers[i].published = pkitest.Fixed(nil, nil), func() ([]uplink.Address, error) { return nil, nil }
+	}
+	return issuers, func() int {
+		mu.Lock()
+		defer mu.Unlock()
+		return len(issued)
+	}
+}
+
+func TestTwoAgentsShareEachCSR(t *testing.T) {
+	issuers, csrs := twoAgents(t, func() *enrol.RefusedError { return nil })
+	for round := 1; round <= 10; round++ {
+		var got [2][]byte
+		var asking sync.WaitGroup
+		for i, issuer := range issuers {
+			asking.Go(func() { got[i], _ = issuer.Issue(t.Context(), func(error) {}) })
+			if round%2 == 0 {
+				asking.Wait() // One renews long before the other.
+			}
+		}
+		asking.Wait()
+		if len(got[0]) == 0 || !slices.Equal(got[0], got[1]) || csrs() != round {
+			t.Fatalf("after %d rounds the hub has seen %d CSRs, and the agents hold\n%s\n%s", round, csrs(), got[0], got[1])
+		}
+	}
+}
+
+func TestOnlyADenialBringsANewCSR(t *testing.T) {
+	reasons := make(chan enrol.Reason, 1)
+	issuers, csrs := twoAgents(t, func() *enrol.RefusedError { return enrol.Refuse(<-reasons, "no") })
+	for i, reason := range []enrol.Reason{enrol.Pending, enrol.TokenExpired, enrol.Denied, enrol.Pending} {
+		reasons <- reason
+		if _, err := issuers[i%2].try(t.Context()); err == nil || csrs() != 1+i/3 {
+			t.Fatalf("after %s: %d CSRs, and error %v", reason, csrs(), err)
+		}
+	}
+}

@@ -1,0 +1,82 @@
+package cluster
+
+import (
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/yaml"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
+)
+
+func TestTheMembersChartComesFromWhereTheHubsImageDid(t *testing.T) {
+	for _, c := range [][3]string{
+		{"culvert.dev/culvert-server:devel", "", "./charts/culvert-member"},
+		{"culvert.dev/culvert-server:v2", "", "./charts/culvert-member --set-string image.tag=v2"},
+		{"r.example:5000/edge/culvert-server:v2", "", "oci://r.example:5000/edge/charts/culvert-member --version v2 --set-string image.registry=r.example:5000/edge"},
+		{"r.example/culvert-server:devel", "mine.tgz", "mine.tgz --set-string image.registry=r.example"},
+	} {
+		m := &Member{Culvert: &install.Installation{Server: corev1.PodTemplateSpec{Spec: corev1.PodSpec{Containers: []corev1.Container{{Image: c[0]}}}}}}
+		if got := strings.Join(m.chart(c[1]), " "); got != c[2] {
+			t.Errorf("%s: got %s", c[0], got)
+		}
+	}
+}
+
+func TestATokenFileHoldsOneToken(t *testing.T) {
+	for _, text := range []string{"", "\n", "apiVersion: v1", strings.Repeat("x", maxTokenBytes+1)} {
+		if _, err := TokenFrom("-", strings.NewReader(text)); err == nil {
+			t.Errorf("took %.20q", text)
+		}
+	}
+}
+
+func TestWhatIsPrintedVerifiesTheMember(t *testing.T) {
+	check := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	var out, notes strings.Builder
+	a := &Access{Member: &Member{Name: "shop-1", Out: &out, Err: &notes}}
+	stored, err := os.ReadFile("../../../internal/members/testdata/format-1/membercluster.yaml")
+	check(err)
+	check(yaml.Unmarshal(stored, &a.object))
+	a.Credential, err = TokenFrom("-", strings.NewReader("\ufeffsecret\r\n"))
+	check(err)
+	const server, proxy = "https://shop-1.members.culvert.internal", "http://culvert.culvert-system.svc:10292"
+
+	check(a.Kubeconfig(proxy))
+	config, err := clientcmd.RESTConfigFromKubeConfig([]byte(out.String()))
+	check(err)
+	if via, _ := config.Proxy(nil); config.Host != server || via.String() != proxy || config.Insecure || config.ServerName != members.APIServerName ||
+		string(config.CAData) != string(a.CA()) || config.BearerToken != "secret" {
+		t.Errorf("printed\n%s", &out)
+	}
+
+	out.Reset()
+	check(a.ArgoCD(proxy))
+	var secret corev1.Secret
+	var argo struct {
+		BearerToken, ProxyURL string
+		TLSClientConfig       struct {
+			ServerName string
+			CAData     []byte
+		}
+	}
+	check(yaml.UnmarshalStrict([]byte(out.String()), &secret))
+	check(json.Unmarshal([]byte(secret.StringData["config"]), &argo))
+	if secret.StringData["server"] != server || secret.Labels["region"] != "north" || argo.BearerToken != "secret" || argo.ProxyURL != proxy ||
+		argo.TLSClientConfig.ServerName != members.APIServerName || string(argo.TLSClientConfig.CAData) != string(a.CA()) {
+		t.Errorf("printed\n%s", &out)
+	}
+	if !strings.Contains(notes.String(), "goes to the member's apiserver") || strings.Contains(notes.String(), "secret") {
+		t.Errorf("said\n%s", &notes)
+	}
+}

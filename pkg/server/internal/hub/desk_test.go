@@ -1,0 +1,194 @@
+package hub
+
+import (
+	"crypto/tls"
+	"net"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	certificatesv1 "k8s.io/api/certificates/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/pkitest"
+)
+
+type office struct {
+	*api
+	desk *Desk
+	ca   *pkitest.CA
+	// pin is that of the cluster that asks.
+	pin members.Pin
+}
+
+func withDesk(t *testing.T, test func(*testing.T, *office)) {
+	withAPI(t, func(t *testing.T, a *api) {
+		o := &office{api: a, ca: pkitest.New(t), pin: newPin(t, "first")}
+		info, _ := pki.ParseInfo(o.ca.Trust().InfoData())
+		o.desk = &Desk{
+			Roster: a.roster, Clusters: a, CSRs: a.CertificatesV1().CertificateSigningRequests(),
+			Credentials: o.ca.Credentials(pki.Server, "cloud", ""), Info: func() *pki.Info { return info },
+		}
+		test(t, o)
+	})
+}
+
+func newPin(t *testing.T, id string) members.Pin {
+	return members.Pin{ClusterID: id, CertificateAuthority: string(pki.EncodePEM(pkitest.New(t).Certificate))}
+}
+
+func (o *office) exchange(client enrol.Client, request enrol.Request) (enrol.Answer, error) {
+	near, far := net.Pipe()
+	go func() {
+		if finish, err := o.desk.Receive(o.t.Context(), far); err == nil {
+			finish(o.t.Context())
+		}
+	}()
+	defer synctest.Wait()
+	return client.Ask(o.t.Context(), near, request)
+}
+
+// want asks with a certificate, which may be nil, and checks the answer's summary.
+func (o *office) want(certificate *tls.Certificate, member, token, csr string, wanted ...string) {
+	o.t.Helper()
+	client := enrol.Client{Credentials: pkitest.Fixed(certificate, nil), Hashes: []string{members.CAHash(o.ca.Certificate)}}
+	answer, err := o.exchange(client, enrol.Request{Member: member, Token: token, Pin: o.pin, CSR: csr})
+	got := "certificate " + answer.Certificate
+	switch {
+	case err != nil:
+		o.t.Fatal(err)
+	case answer.Refusal != nil:
+		got = string(answer.Refusal.Reason) + " " + answer.Refusal.Message
+	case answer.Info != nil:
+		got = "info"
+	}
+	for _, part := range wanted {
+		if !strings.Contains(got, part) {
+			o.t.Errorf("got %q, want %q in it", got, part)
+		}
+	}
+}
+
+func (o *office) csrs() []certificatesv1.CertificateSigningRequest {
+	list, _ := o.desk.CSRs.List(o.t.Context(), metav1.ListOptions{})
+	return list.Items
+}
+
+func (o *office) certificate(role pki.Role, member *members.MemberCluster) *tls.Certificate {
+	return o.ca.Credentials(role, member.Name, string(member.UID)).Current()
+}
+
+func TestATokenAsksOnlyForItsOwnMember(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, token := o.add("shop")
+		o.add("depot")
+		const remedy = "kubectl culvert cluster token "
+		o.want(nil, "depot", token, "csr", "WrongToken", "token is wrong", remedy+"depot")
+		o.want(nil, "nobody", token, "csr", "WrongToken", "token is wrong")
+		o.want(nil, "shop", "", "", "WrongToken", "neither", remedy+"shop")
+		o.want(nil, "shop/x", token, "", "BadRequest")
+		if len(o.csrs()) > 0 || o.writes > 0 {
+			t.Errorf("strangers caused %d CSRs and %d other writes", len(o.csrs()), o.writes)
+		}
+		o.want(nil, "shop", token, "", "info")
+		o.want(nil, "shop", token, "csr", "Pending", "kubectl certificate approve")
+		if filed := o.csrs(); len(filed) != 1 || filed[0].Annotations[pki.MemberAnnotation] != "shop" || filed[0].Spec.SignerName != "culvert.dev/member" {
+			t.Errorf("filed %+v", filed)
+		}
+	})
+}
+
+func TestAnExpiredTokenOnlyCollectsWhatItAskedFor(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, token := o.add("shop")
+		o.want(nil, "shop", token, "early", "Pending")
+		time.Sleep(2 * time.Hour)
+		o.want(nil, "shop", token, "late", "TokenExpired", "expired at 2000-01-01T01:00:00Z", "kubectl culvert cluster token shop")
+		o.want(nil, "shop", token, "", "TokenExpired")
+
+		approved := o.csrs()[0]
+		approved.Status.Conditions = []certificatesv1.CertificateSigningRequestCondition{{Type: certificatesv1.CertificateApproved}}
+		approved.Status.Certificate = []byte("signed")
+		o.desk.CSRs.UpdateStatus(t.Context(), &approved, metav1.UpdateOptions{})
+		o.want(nil, "shop", token, "early", "certificate signed")
+	})
+}
+
+func TestOnlyAMembersOwnCertificateRenews(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		shop, _ := o.add("shop")
+		o.add("depot")
+		own := o.certificate(pki.Member, shop)
+		o.want(own, "shop", "", "csr", "Pending")
+		o.want(own, "depot", "", "csr", "WrongToken")
+		o.want(o.certificate(pki.Agent, shop), "shop", "", "csr", "WrongToken")
+		o.want(pkitest.New(t).Credentials(pki.Member, "shop", string(shop.UID)).Current(), "shop", "", "csr", "WrongToken")
+
+		o.remove("shop")
+		o.want(own, "shop", "", "csr", "was removed")
+		_, token := o.add("shop")
+		o.want(own, "shop", "", "csr", "WrongToken")
+		o.want(own, "shop", token, "csr", "Pending")
+	})
+}
+
+func TestTheFirstClusterKeepsTheName(t *testing.T) {
+	for _, lagging := range []bool{false, true} { // As at a replica that has not heard of the pin.
+		withDesk(t, func(t *testing.T, o *office) {
+			shop, token := o.add("shop")
+			o.lagging = lagging
+			first := o.pin
+			o.want(nil, "shop", token, "csr", "Pending")
+			for _, o.pin = range []members.Pin{newPin(t, "second"), newPin(t, "first"), {ClusterID: "second", CertificateAuthority: first.CertificateAuthority}} {
+				o.want(nil, "shop", token, "other csr", "NameTaken", "cluster remove shop")
+			}
+			o.pin = newPin(t, "first")
+			o.want(o.certificate(pki.Member, shop), "shop", "", "csr", "Pending")
+			if pinned := o.status("shop").Pin; pinned != first || len(o.csrs()) != 1 {
+				t.Errorf("pinned %+v, and filed %d CSRs", pinned, len(o.csrs()))
+			}
+		})
+	}
+}
+
+func TestWhatAMemberSendsIsBounded(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, token := o.add("shop")
+		good := o.pin
+		o.want(nil, "shop", token, strings.Repeat("x", maxCSRBytes+1), "BadRequest")
+		for _, o.pin = range []members.Pin{{ClusterID: "\x1b[2J", CertificateAuthority: good.CertificateAuthority}, {ClusterID: "id", CertificateAuthority: "text"}} {
+			o.want(nil, "shop", token, "csr", "BadRequest")
+		}
+		request := pki.MemberRequest{UID: "uid"}
+		for i := range requestBurst + 1 {
+			if _, allowed := o.desk.charge(request); allowed != (i < requestBurst) {
+				t.Errorf("request %d: allowed is %v", i+1, allowed)
+			}
+		}
+		if _, allowed := o.desk.charge(pki.MemberRequest{UID: "another"}); !allowed {
+			t.Error("one member used up another's allowance")
+		}
+	})
+}
+
+func TestATokenGoesOnlyToTheHubWithThatCA(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, token := o.add("shop")
+		request, expected := enrol.Request{Member: "shop", Token: token, Pin: o.pin}, pkitest.New(t)
+		client := enrol.Client{Credentials: pkitest.Fixed(nil, nil), Hashes: []string{members.CAHash(expected.Certificate)}}
+		for name, impostor := range map[string]pki.Credentials{
+			"another hub":               o.desk.Credentials,
+			"one that shows the CA too": pkitest.Fixed(o.desk.Credentials.Current(), expected.Trust()),
+			"a node of the hub":         expected.Credentials(pki.Agent, "edge", ""),
+		} {
+			o.desk.Credentials = impostor
+			if answer, err := o.exchange(client, request); err == nil {
+				t.Errorf("%s was sent the token, and answered %+v", name, answer)
+			}
+		}
+	})
+}

@@ -1,0 +1,123 @@
+package hub
+
+import (
+	"context"
+	"encoding/json"
+	"strconv"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/uuid"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/kubernetes/fake"
+
+	"culvert.dev/culvert/pkg/internal/members"
+)
+
+const namespace = "culvert-system"
+
+// api is a fake apiserver with a running roster. Use it in a synctest bubble.
+type api struct {
+	*fake.Clientset
+	t      *testing.T
+	roster *Roster
+	events *watch.RaceFreeFakeWatcher
+
+	mu      sync.Mutex
+	objects map[string]*members.MemberCluster
+	writes  int
+	// lagging keeps changes from the roster.
+	lagging bool
+}
+
+func withAPI(t *testing.T, test func(*testing.T, *api)) {
+	synctest.Test(t, func(t *testing.T) {
+		a := &api{Clientset: fake.NewClientset(), t: t, events: watch.NewRaceFreeFake(), objects: map[string]*members.MemberCluster{}}
+		a.roster = NewRoster(a, a.CoreV1(), namespace)
+		a.run(func(ctx context.Context) { a.roster.Run(ctx, func() {}) })
+		synctest.Wait()
+		test(t, a)
+	})
+}
+
+func (a *api) run(task func(context.Context)) {
+	var running sync.WaitGroup
+	running.Go(func() { task(a.t.Context()) })
+	a.t.Cleanup(running.Wait)
+}
+
+// add creates a member, and returns it with a token that lasts an hour.
+func (a *api) add(name string) (*members.MemberCluster, string) {
+	member := &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: name, UID: uuid.NewUUID(), ResourceVersion: "1"}}
+	a.mu.Lock()
+	a.objects[name] = member
+	a.mu.Unlock()
+	a.events.Add(member.DeepCopyObject())
+	token, secret := members.NewToken(member, time.Now().Add(time.Hour))
+	a.CoreV1().Secrets(namespace).Delete(a.t.Context(), secret.Name, metav1.DeleteOptions{})
+	if _, err := a.CoreV1().Secrets(namespace).Create(a.t.Context(), secret, metav1.CreateOptions{}); err != nil {
+		a.t.Fatal(err)
+	}
+	synctest.Wait()
+	return member, token
+}
+
+func (a *api) remove(name string) {
+	a.mu.Lock()
+	a.events.Delete(a.objects[name])
+	delete(a.objects, name)
+	a.mu.Unlock()
+	synctest.Wait()
+}
+
+func (a *api) status(name string) members.Status {
+	member, err := a.Get(a.t.Context(), name, metav1.GetOptions{})
+	if err != nil {
+		a.t.Fatal(err)
+	}
+	return member.Status
+}
+
+func (*api) List(context.Context, metav1.ListOptions) (*members.MemberClusterList, error) {
+	return &members.MemberClusterList{}, nil
+}
+
+func (a *api) Watch(context.Context, metav1.ListOptions) (watch.Interface, error) {
+	return a.events, nil
+}
+
+func (a *api) Get(_ context.Context, name string, _ metav1.GetOptions) (*members.MemberCluster, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.objects[name] == nil {
+		return nil, apierrors.NewNotFound(schema.GroupResource{}, name)
+	}
+	return a.objects[name].DeepCopyObject().(*members.MemberCluster), nil
+}
+
+func (a *api) Patch(ctx context.Context, name string, _ types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*members.MemberCluster, error) {
+	member, err := a.Get(ctx, name, metav1.GetOptions{})
+	if err == nil {
+		err = json.Unmarshal(patch, member) // For these types, that is a merge patch.
+	}
+	if err != nil {
+		return nil, err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if member.ResourceVersion != a.objects[name].ResourceVersion {
+		return nil, apierrors.NewConflict(schema.GroupResource{}, name, nil)
+	}
+	a.writes++
+	member.ResourceVersion, a.objects[name] = strconv.Itoa(a.writes+1), member
+	if !a.lagging {
+		a.events.Modify(member.DeepCopyObject())
+	}
+	return member, nil
+}

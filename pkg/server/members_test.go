@@ -1,0 +1,158 @@
+package server
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/tether"
+	"culvert.dev/culvert/pkg/internal/uplink"
+	"culvert.dev/culvert/pkg/link"
+)
+
+// memberAgent's streams say its member's name and then echo, unless it is mute.
+type memberAgent struct {
+	*tether.Tether
+	mute atomic.Bool
+}
+
+func (r *rig) memberUID(name string) (string, bool) {
+	_, removed := r.removed.Load(name)
+	return "uid-" + name, !removed && name != "nobody"
+}
+
+// linkMember gives the member the same UID as the node of its name.
+func (r *rig) linkMember(name, instance string, at *replica) *memberAgent {
+	a := &memberAgent{}
+	a.Tether = tether.New(tether.Options{
+		Identity: newIdentity(r.ca.Credentials(pki.Member, name, "uid-"+name)),
+		Addresses: func() ([]uplink.Address, error) {
+			address, err := tether.ParseAddress(at.address.String())
+			return []uplink.Address{address}, err
+		},
+		Dialer: &uplink.Dialer{}, Hello: link.Meta{members.InstanceKey: instance}, MaxRetry: tether.AgentMaxRetry,
+		Link: link.Config{OnStream: func(_ *link.Session, stream *link.Stream) {
+			defer stream.Close()
+			if !a.mute.Load() {
+				io.WriteString(stream, "member "+name+stream.Target().Meta[members.ServiceKey])
+			}
+			io.Copy(stream, stream)
+		}},
+	})
+	r.run(a.Run)
+	for _, each := range r.replicas {
+		r.await(name+" to be known at "+each.id, func() bool {
+			session, _ := each.router.Locate(members.LinkName(name, instance))
+			_, err := a.Linked()
+			return session != nil && err == nil
+		})
+	}
+	return a
+}
+
+func (r *rig) openMember(at *replica, target members.Target) door.Path {
+	r.Helper()
+	path, err := r.tryOpen(at, door.Members, target.Host(), members.APIServerPort)
+	if err == nil {
+		err = expect(path, "member "+target.Member+target.Service)
+	}
+	if err != nil {
+		r.Fatalf("%s through %s: %v", target.Host(), at.id, err)
+	}
+	return path
+}
+
+func (r *rig) wantRefused(kind door.Kind, host string, port uint16, want refusal.Reason) {
+	r.Helper()
+	if _, err := r.tryOpen(r.replicas[0], kind, host, port); err == nil || refusal.From(err).Reason != want {
+		r.Errorf("%s at door %s: got %v, want %s", host, kind, err, want)
+	}
+}
+
+func TestAnyReplicaServesAnyMemberAndKnowsItsHealth(t *testing.T) {
+	r := newRig(t, "one", "two")
+	session, _ := r.linkMember("shop", "first", r.replicas[0]).Linked()
+	r.linkMember("shop", "second", r.replicas[0])
+	r.linkMember("depot", "first", r.replicas[1])
+	session.Notify(members.Health{Version: "v1"}.Meta())
+	for _, at := range r.replicas {
+		for _, target := range []members.Target{{Member: "shop"}, {Member: "depot"}, {Member: "shop", Service: "ns/web"}} {
+			r.openMember(at, target)
+		}
+		r.await("both agents, and the report, at "+at.id, func() bool {
+			said := at.router.MemberHealth("shop")
+			return len(said) == 2 && said[0].Version+said[1].Version == "v1"
+		})
+	}
+}
+
+func TestAMemberIsNotTheNodeOfItsName(t *testing.T) {
+	r := newRig(t, "one")
+	at := r.replicas[0]
+	session, _ := r.linkMember("a", "pod", at).Linked()
+	r.linkAgent("b", at)
+	r.wantRefused(door.ByName, "a", kubeletPort, refusal.NoAgent)
+	r.wantRefused(door.Members, members.Target{Member: "b"}.Host(), members.APIServerPort, refusal.NoAgent)
+	for _, host := range []string{"b", "192.168.1.2", at.address.Addr().String(), members.Target{Member: "nobody"}.Host()} {
+		r.wantRefused(door.Members, host, at.address.Port(), refusal.UnknownMember)
+	}
+
+	r.linkAgent("a", at)
+	r.open(at, "a", "a")
+	r.openMember(at, members.Target{Member: "a"})
+	r.linkMember("stolen", "pod", at) // The node of that name is revoked.
+	for _, target := range []link.Target{{Node: "stolen/pod", Port: members.APIServerPort}, {Node: "b", Port: kubeletPort}, {Meta: link.Meta{"watch": "agents"}}} {
+		stream, err := session.Open(target)
+		if err == nil {
+			err = stream.Confirmed(t.Context())
+		}
+		if refused, ok := errors.AsType[*link.Error](err); !ok || refused.Code != link.CodeForbidden {
+			t.Errorf("%+v: got %v, want it forbidden", target, err)
+		}
+	}
+}
+
+func TestACallerIsServedByTheAgentThatAnswers(t *testing.T) {
+	r := newRig(t, "one", "two")
+	r.linkMember("shop", "near", r.replicas[0]).mute.Store(true)
+	r.linkMember("shop", "far", r.replicas[1])
+	if err := echo(r.openMember(r.replicas[0], members.Target{Member: "shop"})); err != nil {
+		t.Error(err)
+	}
+	r.await("the losing stream to end", func() bool { return r.replicas[0].agents.Get("shop/near").Session.Streams() == 0 })
+}
+
+func TestRemovingAMemberEndsItsStreams(t *testing.T) {
+	r := newRig(t, "one", "two")
+	agent := r.linkMember("shop", "pod", r.replicas[0])
+	forwarded := r.openMember(r.replicas[1], members.Target{Member: "shop"})
+	r.removed.Store("shop", true)
+	r.replicas[0].agents.RecheckNodes()
+	if _, err := io.ReadAll(forwarded); err == nil {
+		t.Error("the stream ended as if it were complete")
+	}
+	r.await("the agent to hear why", func() bool {
+		_, err := agent.Linked()
+		return err != nil && strings.Contains(err.Error(), "member shop was removed")
+	})
+}
+
+func TestAMemberHoldsFewSessions(t *testing.T) {
+	r := newRig(t, "one")
+	first, _ := r.linkMember("shop", "pod-0", r.replicas[0]).Linked()
+	for i := 1; i < 8; i++ {
+		r.linkMember("shop", fmt.Sprint("pod-", i), r.replicas[0])
+	}
+	if first.State() != link.Connected {
+		t.Fatalf("with eight agents, the first was evicted: %v", first.Err())
+	}
+	r.linkMember("shop", "one-too-many", r.replicas[0])
+	r.await("the oldest to make room", func() bool { return first.State() == link.Closed })
+}

@@ -1,0 +1,142 @@
+package chart_test
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/yaml"
+
+	"culvert.dev/culvert/test/lab"
+)
+
+const (
+	memberChartDir = root + "/charts/culvert-member"
+	hub            = "members: {enabled: true}"
+	joining        = `
+name: shop-1
+hub:
+  address: [tunnel.example.com:443, "[2001:db8::1]:10262", "wss://example.com/link"]
+  caHash: sha256:03d594d77af035e05519f6ef998360475425b419b387fe51ebf6247e4732aa96
+join: {token: some-token}
+services: monitoring/prometheus:9090, shop/till:80
+`
+)
+
+// renderHub leaves out the CRD, which client-go cannot decode.
+func renderHub(t *testing.T) release {
+	t.Helper()
+	out, err := template(t, hub)
+	if err != nil {
+		t.Fatal(err)
+	}
+	documents := slices.DeleteFunc(strings.Split(string(out), "\n---\n"), func(d string) bool { return strings.Contains(d, "kind: CustomResourceDefinition") })
+	return decode(t, []byte(strings.Join(documents, "\n---\n")))
+}
+
+func templateMember(t *testing.T, args ...string) ([]byte, error) {
+	t.Helper()
+	dependOn(t, memberChartDir)
+	return helm(t, joining, append([]string{"template", "culvert-member", memberChartDir, "--namespace=edge", "--kube-version=1.34.0"}, args...)...)
+}
+
+func renderMember(t *testing.T, args ...string) release {
+	t.Helper()
+	out, err := templateMember(t, args...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return decode(t, out)
+}
+
+func TestWhatMembersAddToTheHub(t *testing.T) {
+	plain, r := render(t, ""), renderHub(t)
+	before := grants(t, plain, "culvert-server")
+	want(t, "further grants", slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool { return slices.Contains(before, line) }), []string{
+		"cluster: get,list,watch memberclusters",
+		"cluster: patch memberclusters/status",
+		"cluster: approve,sign signers culvert.dev/member",
+		"culvert-system: list,watch secrets",
+	})
+	want(t, "Service culvert", services(r)["culvert"], "kubelet=10250/TCP>10263 members=10292/TCP>10292")
+	want(t, "the exposed Service", services(r)["culvert-link"], services(plain)["culvert-link"])
+	want(t, "the nodes' agent", r.pod(t, "culvert-agent"), plain.pod(t, "culvert-agent"))
+	wantRefused(t, hub+"\nports: {http: [10292]}", "server.listen.members", "ports.http")
+}
+
+func TestAMembersAgentHasOnlyTheAccessItNeeds(t *testing.T) {
+	r := renderMember(t)
+	want(t, "grants", grants(t, r, "culvert-member"), []string{
+		"cluster: get namespaces kube-system",
+		"cluster: get", // /readyz and /version
+		"cluster: get services prometheus,till",
+		"edge: get,update secrets culvert-member",
+	})
+	wantConfined(t, r.container(t, "culvert-member"))
+	want(t, "host network", r.pod(t, "culvert-member").HostNetwork, false)
+	want(t, "replicas", *get[*appsv1.Deployment](t, r, "culvert-member").Spec.Replicas, 2)
+	want(t, "data that an upgrade would put back", len(get[*corev1.Secret](t, r, "culvert-member").Data), 0)
+}
+
+func TestAMembersTokenIsOnlyInASecret(t *testing.T) {
+	for set, secret := range map[string]string{"join.existingSecret=mine": "culvert-member-join", "join.token=,join.existingSecret=mine": "mine"} {
+		pod := renderMember(t, "--set", set).pod(t, "culvert-member")
+		want(t, set, pod.Volumes[0].Secret.SecretName, secret)
+		want(t, "token in the pod", strings.Contains(pod.String(), "some-token"), false)
+	}
+}
+
+func TestBadMemberValuesAreRefused(t *testing.T) {
+	for set, cause := range map[string]string{
+		"name=":                             "kubectl culvert cluster add",
+		"name=Shop.1":                       "not a member's name",
+		"hub.address=":                      "hub.address: is required",
+		"hub.address=wss://me:secret@host/": `"wss://...@host/" is not`,
+		"hub.caHash=abc":                    "64 hexadecimal digits",
+		"services=prometheus:9090":          "NAMESPACE/NAME:PORT",
+		"replicas=9":                        "replicas",
+	} {
+		if _, err := templateMember(t, "--set", set); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("%s: got %v, want %q", set, err, cause)
+		}
+	}
+}
+
+func TestBothChartsAreOfOneRelease(t *testing.T) {
+	var charts [2]struct{ Version, AppVersion, KubeVersion string }
+	for i, dir := range []string{chartDir, memberChartDir} {
+		if err := yaml.Unmarshal(read(t, dir+"/Chart.yaml"), &charts[i]); err != nil {
+			t.Fatal(err)
+		}
+	}
+	want(t, "versions", charts[1], charts[0])
+}
+
+// testStoredMemberCluster needs the chart installed with members on. The schema
+// must keep every field of format 1, or an upgrade would drop the members' pins.
+func testStoredMemberCluster(t *testing.T, l *lab.Lab) {
+	const fixture = root + "/pkg/internal/members/testdata/format-1/membercluster.yaml"
+	dependOn(t, fixture)
+	if err := lab.Await(t.Context(), "the resource", func(ctx context.Context) error {
+		_, err := lab.Output(l.Kubectl(ctx, "apply", "--validate=strict", "--filename", fixture))
+		return err
+	}); err != nil {
+		t.Fatal(err)
+	}
+	stored, err := lab.Output(l.Kubectl(t.Context(), "patch", "membercluster", "shop-1", "--subresource=status", "--type=merge", "--patch-file", fixture, "-o", "yaml"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, got, _ := strings.Cut(stored, "\nstatus:\n")
+	_, wanted, _ := strings.Cut(string(read(t, fixture)), "\nstatus:\n")
+	want(t, "status", got, wanted)
+
+	dotted := l.Kubectl(t.Context(), "create", "--filename=-")
+	dotted.Stdin = strings.NewReader("apiVersion: culvert.dev/v1alpha1\nkind: MemberCluster\nmetadata: {name: shop.example}")
+	if _, err := lab.Output(dotted); err == nil || !strings.Contains(err.Error(), "metadata.name") {
+		t.Errorf("a name with a dot: got %v, want a refusal", err)
+	}
+}
