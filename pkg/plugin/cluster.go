@@ -102,7 +102,7 @@ func (p *plugin) clusterRemoveCommand() *cobra.Command {
 func addInvitationFlags(command *cobra.Command) *cluster.Invitation {
 	invitation, flags := &cluster.Invitation{}, command.Flags()
 	flags.DurationVar(&invitation.TTL, "ttl", time.Hour, "How long the token can be used")
-	flags.StringSliceVar(&invitation.Addresses, "server-address", nil, "Where the member finds the hub's link port (default: where the agents of nodes do)")
+	flags.StringSliceVar(&invitation.Addresses, "server-address", nil, "Where the member finds the hub's link port (default: where it was first told, or where the agents of nodes do)")
 	flags.StringVar(&invitation.Chart, "chart", "", "Where helm finds the chart culvert-member (default: beside the server's image)")
 	return invitation
 }

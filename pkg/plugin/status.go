@@ -15,7 +15,8 @@ func (p *plugin) statusCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "status [NODE...]",
 		Short: "List the nodes with their routes and links",
-		Long:  "List the nodes with their routes and links. Bytes and reconnects count from when each server started.",
+		Long: "List the nodes with their routes and links. Bytes and reconnects count from when each server started.\n" +
+			"A hub's member clusters follow in a second table, unless nodes are named or watched.",
 		Example: `  # List all nodes
   kubectl culvert status
 

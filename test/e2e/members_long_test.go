@@ -160,7 +160,7 @@ func (s *shop) testAnotherCluster(t *testing.T) {
 ---
 {apiVersion: v1, kind: Secret, metadata: {name: from-git, namespace: %s}, stringData: {token: %[3]s}}
 `, other, lab.Namespace, token, memberNamespace)))
-	runPrinted(t, cluster.Command, "helm upgrade culvert-member charts/culvert-member -n culvert-member --reuse-values",
+	runPrinted(t, cluster.Command, "helm upgrade culvert-member charts/culvert-member -n culvert-member --reset-then-reuse-values",
 		"--set name=other,join.token=,join.existingSecret=from-git")
 	approveUntil(t, memberSigner, memberIs(t, other, "1 True/Linked True/Ready"))
 	check(t, contains(kubectl(t, s.through("get", "nodes", "-o", "name")...), "node/"+shopNode))

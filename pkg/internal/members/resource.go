@@ -29,6 +29,9 @@ const (
 	APIServerHealthy = "APIServerHealthy"
 )
 
+// LinkLost is why a member that has been connected is not. The other reasons are of members that never were.
+const LinkLost = "LinkLost"
+
 // MemberCluster admits one cluster to the hub under its name.
 type MemberCluster struct {
 	metav1.TypeMeta   `json:",inline"`

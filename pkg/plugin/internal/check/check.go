@@ -15,6 +15,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/plugin/internal/api"
@@ -32,8 +33,8 @@ type step struct {
 	judge func(*facts, *verdict) string
 }
 
-func path() []step {
-	return []step{
+func (f *facts) path() []step {
+	steps := []step{
 		{"installation", (*facts).gatherInstallation, (*facts).judgeInstallation},
 		{"replicas", (*facts).gatherReplicas, (*facts).judgeReplicas},
 		{"certificates", (*facts).gatherCertificates, (*facts).judgeCertificates},
@@ -44,6 +45,10 @@ func path() []step {
 		{"rules", nil, (*facts).judgeRules},
 		{"request", (*facts).gatherRequests, (*facts).judgeRequests},
 	}
+	if f.culvert.TakesMembers() && f.only == "" {
+		steps = append(steps, step{"members", (*facts).gatherMembers, (*facts).judgeMembers})
+	}
+	return steps
 }
 
 // facts is all that is known of the cluster. What could not be read stays zero.
@@ -71,6 +76,7 @@ type facts struct {
 	services      map[string][]string // the addresses of Culvert's Services
 	requests      map[string]error    // by node, for those that were tried
 	gaveUp        bool
+	members       []members.MemberCluster
 }
 
 // Run checks one node, or all if node is empty. It returns an error only if it could not look.
@@ -95,7 +101,7 @@ func Run(ctx context.Context, client *api.Client, namespace, node string, progre
 		return nil, fmt.Errorf("no node is named %q; see kubectl get nodes", node)
 	}
 	unread := map[string]error{}
-	for _, s := range path() {
+	for _, s := range f.path() {
 		if s.gather != nil {
 			progress.Begin("Checking: "+s.name, 0)
 			unread[s.name] = s.gather(f, ctx)
@@ -106,7 +112,7 @@ func Run(ctx context.Context, client *api.Client, namespace, node string, progre
 
 func (f *facts) judge(unread map[string]error) *Report {
 	v := &verdict{}
-	for _, s := range path() {
+	for _, s := range f.path() {
 		v.step = s.name
 		if err := unread[s.name]; err != nil {
 			// Without a single request, passing would say nothing.

@@ -108,7 +108,7 @@ func (j *Job) conditions(ctx context.Context) (leftover, error) {
 }
 
 func (j *Job) requests(ctx context.Context) (l leftover, err error) {
-	for _, role := range []string{"agent", "server"} {
+	for _, role := range []string{"agent", "server", "member"} {
 		err = errors.Join(err, j.Client.CSRs().Each(ctx, api.Selection{Fields: "spec.signerName=" + install.SignerPrefix + role},
 			func(request *certificatesv1.CertificateSigningRequest) { l.names = append(l.names, request.Name) }))
 	}

@@ -23,6 +23,8 @@ const (
 	chartName = "culvert-member"
 	// localRegistry is the charts' default, and means that nothing was pushed.
 	localRegistry = "culvert.dev"
+	// addressAnnotation remembers a member's --server-address, lest a new token take it away.
+	addressAnnotation = "culvert.dev/server-address"
 )
 
 // Invitation is what the printed helm command is to say.
@@ -43,7 +45,11 @@ func (m *Member) Add(ctx context.Context, labels map[string]string, invitation I
 	if err != nil {
 		return err
 	}
-	member, err := clusters.Create(ctx, &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: m.Name, Labels: labels}}, metav1.CreateOptions{})
+	member := &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: m.Name, Labels: labels}}
+	if len(invitation.Addresses) > 0 {
+		metav1.SetMetaDataAnnotation(&member.ObjectMeta, addressAnnotation, strings.Join(invitation.Addresses, " "))
+	}
+	member, err = clusters.Create(ctx, member, metav1.CreateOptions{})
 	if apierrors.IsAlreadyExists(err) {
 		return fmt.Errorf(`member %s exists; for a new token run "kubectl culvert cluster token %[1]s", and to give the name to another cluster remove it first`, m.Name)
 	} else if err != nil {
@@ -54,15 +60,18 @@ func (m *Member) Add(ctx context.Context, labels map[string]string, invitation I
 
 // Token replaces the member's join token, and prints the command that hands it over.
 func (m *Member) Token(ctx context.Context, invitation Invitation) error {
-	words, err := m.helmArguments(ctx, invitation)
-	if err != nil {
-		return err
-	}
 	member, err := m.get(ctx)
 	if err != nil {
 		return err
 	}
-	return m.invite(ctx, member, invitation.TTL, append(append([]string{"helm", "upgrade", "--install"}, words...), "--reuse-values"))
+	if len(invitation.Addresses) == 0 {
+		invitation.Addresses = strings.Fields(terminal.Line(member.Annotations[addressAnnotation]))
+	}
+	words, err := m.helmArguments(ctx, invitation)
+	if err != nil {
+		return err
+	}
+	return m.invite(ctx, member, invitation.TTL, append(append([]string{"helm", "upgrade", "--install"}, words...), "--reset-then-reuse-values"))
 }
 
 func (m *Member) invite(ctx context.Context, member *members.MemberCluster, ttl time.Duration, command []string) error {

@@ -30,15 +30,24 @@ func newPrinter(v *View) *printer { return &printer{View: v, paint: terminal.Pai
 
 func (p *printer) tabular() bool { return p.Format == "" || p.Format == "wide" }
 
-func (p *printer) list(rows []row) error {
+func (p *printer) list(rows []row, members []memberRow) error {
 	switch {
 	case !p.tabular():
-		return terminal.Encode(p.Out, p.Format, map[string][]row{"items": rows})
-	case len(rows) == 0:
+		return terminal.Encode(p.Out, p.Format, struct {
+			Items   []row       `json:"items"`
+			Members []memberRow `json:"members,omitempty"`
+		}{rows, members})
+	case len(rows)+len(members) == 0:
 		_, err := fmt.Fprintln(p.Err, "No nodes found")
 		return err
+	case len(rows) == 0:
+		return p.memberTable(members)
 	}
-	return p.table(rows)
+	if err := p.table(rows); err != nil || len(members) == 0 {
+		return err
+	}
+	fmt.Fprintln(p.Out)
+	return p.memberTable(members)
 }
 
 // stream prints one object for each row, as "kubectl get --watch" does.

@@ -55,6 +55,8 @@ type View struct {
 	Out, Err  io.Writer
 
 	warned map[string]bool
+	// unanswered is set while no server answers.
+	unanswered bool
 }
 
 // Show prints the nodes once.
@@ -67,7 +69,7 @@ func (v *View) Show(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return newPrinter(v).list(rows)
+	return newPrinter(v).list(rows, v.members(ctx))
 }
 
 func (v *View) nodes(ctx context.Context) ([]*corev1.Node, error) {
@@ -100,7 +102,7 @@ func (v *View) rows(ctx context.Context, selected []*corev1.Node) ([]row, error)
 		}
 	}
 	links := install.MergeLinks(replicas)
-	if links == nil {
+	if v.unanswered = links == nil; v.unanswered {
 		problems = append(problems, errors.New(`no server answered, so no link is known; run "kubectl culvert check"`))
 	}
 	rows := make([]row, len(selected))

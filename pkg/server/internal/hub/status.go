@@ -37,7 +37,7 @@ const (
 // The reasons of the conditions.
 const (
 	reasonLinked       = "Linked"
-	reasonLost         = "LinkLost"
+	reasonLost         = members.LinkLost
 	reasonJoining      = "Joining"
 	reasonNotJoined    = "NotJoined"
 	reasonNoToken      = "NoToken"

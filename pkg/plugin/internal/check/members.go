@@ -1,0 +1,45 @@
+package check
+
+import (
+	"context"
+	"fmt"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+func (f *facts) gatherMembers(ctx context.Context) (err error) {
+	f.members, err = f.client.ListMembers(ctx, "")
+	return err
+}
+
+// judgeMembers goes by their status, which a running leader keeps true.
+func (f *facts) judgeMembers(v *verdict) string {
+	if f.links == nil && len(f.members) > 0 {
+		v.warn("NotChecked", "", "no server answers, so no member can be reached, whatever its status says", "get a server running")
+		return ""
+	}
+	for _, member := range f.members {
+		connected := meta.FindStatusCondition(member.Status.Conditions, members.Connected)
+		healthy := meta.FindStatusCondition(member.Status.Conditions, members.APIServerHealthy)
+		subject := "member " + member.Name + ": "
+		const readLog = "in the member, run kubectl -n culvert-member logs -l app.kubernetes.io/name=culvert-member"
+		switch {
+		case connected == nil:
+			v.warn("MemberNotJoined", "", subject+"it has no status yet", "try again; if that lasts, see the log of the leading server")
+		case connected.Status != metav1.ConditionTrue && connected.Reason != members.LinkLost:
+			v.warn("MemberNotJoined", "", subject+connected.Message, readLog)
+		case connected.Status != metav1.ConditionTrue:
+			v.add(failed, "MemberUnlinked", "", subject+connected.Message, readLog)
+		case healthy != nil && healthy.Status == metav1.ConditionFalse:
+			v.add(failed, "MemberUnhealthy", "", subject+healthy.Message, "mend that cluster's apiserver; the tunnel to it is up")
+		}
+	}
+	if len(f.members) == 0 {
+		return `there is no member yet; "kubectl culvert cluster add NAME" makes one`
+	}
+	return fmt.Sprintf("%s linked, with a healthy apiserver", terminal.Count(len(f.members), "member cluster"))
+}

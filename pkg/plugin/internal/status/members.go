@@ -1,0 +1,75 @@
+package status
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"text/tabwriter"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+// memberRow is one member cluster. Scripts read its JSON, so fields are added and never changed.
+type memberRow struct {
+	Name              string `json:"name"`
+	Link              string `json:"link"`
+	Agents            int    `json:"agents"`
+	Healthy           string `json:"healthy"`
+	KubernetesVersion string `json:"kubernetesVersion,omitempty"`
+	ClusterID         string `json:"clusterID,omitempty"`
+	// Reason says why it is not linked, or not healthy.
+	Reason string `json:"reason,omitempty"`
+}
+
+// members returns none if the user asked for certain nodes.
+func (v *View) members(ctx context.Context) (rows []memberRow) {
+	if !v.Culvert.TakesMembers() || len(v.Names) > 0 {
+		return nil
+	}
+	all, err := v.Client.ListMembers(ctx, v.Selector)
+	if err != nil {
+		fmt.Fprintln(v.Err, "Warning:", terminal.Line(err.Error()))
+	}
+	for _, member := range all {
+		rows = append(rows, describeMember(&member, v.unanswered))
+	}
+	return rows
+}
+
+// describeMember does not repeat a status that no server is there to keep true.
+func describeMember(member *members.MemberCluster, stale bool) memberRow {
+	status := member.Status
+	r := memberRow{
+		Name: member.Name, Link: unknown, Healthy: string(metav1.ConditionUnknown),
+		KubernetesVersion: terminal.Line(status.KubernetesVersion), ClusterID: terminal.Line(status.ClusterID),
+	}
+	connected, healthy := meta.FindStatusCondition(status.Conditions, members.Connected), meta.FindStatusCondition(status.Conditions, members.APIServerHealthy)
+	switch {
+	case stale || connected == nil || healthy == nil:
+	case connected.Status != metav1.ConditionTrue:
+		r.Link, r.Reason = down, terminal.Line(connected.Message)
+	default:
+		if r.Link, r.Agents, r.Healthy = up, status.Agents, string(healthy.Status); healthy.Status != metav1.ConditionTrue {
+			r.Reason = terminal.Line(healthy.Message)
+		}
+	}
+	return r
+}
+
+func (p *printer) memberTable(rows []memberRow) error {
+	table := tabwriter.NewWriter(p.Out, 0, 0, 3, ' ', 0)
+	if !p.NoHeaders {
+		fmt.Fprintln(table, "MEMBER\tLINK\tAGENTS\tHEALTHY\tKUBERNETES\tREASON")
+	}
+	for _, r := range rows {
+		if p.Format != "wide" {
+			r.Reason = terminal.Shorten(r.Reason, shortReason)
+		}
+		fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\t%s\n", r.Name, r.Link, r.Agents, r.Healthy, cmp.Or(r.KubernetesVersion, none), cmp.Or(r.Reason, none))
+	}
+	return table.Flush()
+}
