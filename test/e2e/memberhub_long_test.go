@@ -30,6 +30,7 @@ const (
 	membersPort     = 10292
 	memberNamespace = "culvert-member"
 	memberSigner    = "spec.signerName=culvert.dev/member"
+	serverSigner    = "spec.signerName=culvert.dev/server"
 	// shopNode is the second cluster's one node. The cluster joins under the name
 	// of one of the hub's own nodes, so that any mix-up of the two would show.
 	shopNode, shopName = "shop", lab.EdgeA

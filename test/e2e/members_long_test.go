@@ -60,7 +60,7 @@ func startShop(t *testing.T) *shop {
 	})
 	upgradeNoWait(t, "--set", "members.enabled=true,certificates.approval=manual")
 	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
-	approveUntil(t, "spec.signerName=culvert.dev/server", func() error {
+	approveUntil(t, serverSigner, func() error {
 		return errors.Join(checkLinked(t.Context()), checkPublished(t.Context(), linkAddresses(linkPort, lab.Cloud1, lab.Cloud2)))
 	})
 	booting.Wait()
@@ -102,6 +102,8 @@ func (s *shop) testJoining(t *testing.T) {
 		t.Errorf("two agents should wait for one CSR, not for %v (error: %v)", names, err)
 	}
 	approveUntil(t, memberSigner, memberIs(t, shopName, "2 True/Linked True/Ready"))
+
+	t.Log(time.Now(), memberLogs(t.Context(), s.Client)) // DEBUG
 
 	status, err := statusOfMember(t.Context(), shopName)
 	check(t, err)
@@ -310,8 +312,8 @@ func (s *shop) testRenewalAndRemoval(t *testing.T) {
 	check(t, cluster.Site(shopNode).Heal(t.Context()))
 	first := s.certificate(t).Leaf
 	// A shorter lifetime makes holders renew within a quarter of it.
-	upgradeNoWait(t, "--set", "members.enabled=true,certificates.lifetime=1m")
-	eventually(t, "a renewal without a token", func() error {
+	check(t, cluster.ApplyChart(t.Context(), "--set", "members.enabled=true,certificates.lifetime=1m"))
+	approveUntil(t, serverSigner, func() error { // The leader wants that until its own turn in the rollout.
 		if s.certificate(t).Leaf.Equal(first) {
 			return errors.New("it has its first certificate")
 		}
