@@ -38,6 +38,8 @@ func TestLongMembers(t *testing.T) {
 	t.Run("another cluster", s.testAnotherCluster)
 	t.Run("one agent dies", s.testOneAgentDies)
 	t.Run("both agents die", s.testBothAgentsDie)
+	t.Run("its apiserver stops", s.testAPIServerStops)
+	t.Run("its site is cut off", s.testOutage)
 	t.Run("renewal and removal", s.testRenewalAndRemoval)
 }
 
@@ -102,8 +104,6 @@ func (s *shop) testJoining(t *testing.T) {
 		t.Errorf("two agents should wait for one CSR, not for %v (error: %v)", names, err)
 	}
 	approveUntil(t, memberSigner, memberIs(t, shopName, "2 True/Linked True/Ready"))
-
-	t.Log(time.Now(), memberLogs(t.Context(), s.Client)) // DEBUG
 
 	status, err := statusOfMember(t.Context(), shopName)
 	check(t, err)
@@ -290,7 +290,6 @@ func (s *shop) testBothAgentsDie(t *testing.T) {
 	pids := s.agentPIDs(t)
 	for _, pid := range pids {
 		check(t, syscall.Kill(pid, syscall.SIGSTOP))
-		defer syscall.Kill(pid, syscall.SIGKILL)
 	}
 	within(t, 30*time.Second, "the status after both agents fell silent", memberIs(t, shopName, "0 False/LinkLost Unknown"))
 	_, err := tryKubectl(t, s.through("get", "--raw", "/version")...)
@@ -301,15 +300,48 @@ func (s *shop) testBothAgentsDie(t *testing.T) {
 	// New pods need neither a token nor a person, and find the old sessions still waiting to be resumed.
 	kubectl(t, "--namespace", lab.Namespace, "delete", "secret", "culvert-join-"+shopName)
 	s.admin(t, "--namespace", memberNamespace, "delete", "pods", "--all", "--force", "--wait=false")
+	for _, pid := range pids {
+		syscall.Kill(pid, syscall.SIGKILL) // The kubelet may have been first.
+	}
 	t.Logf("new pods were linked after %s", eventually(t, "the status", memberIs(t, shopName, "2 True/Linked True/Ready")))
 	if logs := memberLogs(t.Context(), s.Client); strings.Contains(logs, "Not linked") || strings.Contains(logs, "Requesting a certificate") {
 		t.Errorf("want the first attempt to succeed:\n%s", logs)
 	}
+	s.agentPIDs(t)
+}
+
+func (s *shop) testAPIServerStops(t *testing.T) {
+	check(t, s.Stop(t.Context(), "kube-apiserver"))
+	t.Logf("the status said so after %s", eventually(t, "the status", memberIs(t, shopName, "2 True/Linked False/NotReady")))
+	_, err := tryKubectl(t, s.through("get", "--raw", "/version")...)
+	check(t, errors.Join(s.StartAPIServer(t.Context()), failsWith(err, "cannot connect to its apiserver")))
+	eventually(t, "the status", memberIs(t, shopName, "2 True/Linked True/Ready"))
+}
+
+// Neither agent may be taken for dead because the other is back first.
+func (s *shop) testOutage(t *testing.T) {
+	shell := startKubectl(t, s.through("exec", "--stdin", lab.PodOn(shopNode), "--", "cat")...)
+	shell.echo(t, "before")
+	site := cluster.Site(shopNode)
+	suspended := func() float64 {
+		return metric(t, server, lab.Cloud2, "culvert_server_link_events_total", `event="suspended"`)
+	}
+	before := suspended()
+	filter(t, site.Host, "drop")
+	fmt.Fprintln(shell.input, "during")
+	eventually(t, "the hub to give the connection up", func() error {
+		if suspended() == before {
+			return errors.New("no link is suspended")
+		}
+		return nil
+	})
+	check(t, site.Heal(t.Context()))
+	shell.expect(t, "during")
+	shell.echo(t, "after")
 }
 
 func (s *shop) testRenewalAndRemoval(t *testing.T) {
 	kubectl(t, "--namespace", lab.Namespace, "delete", "secret", "culvert-join-"+shopName, "--ignore-not-found")
-	check(t, cluster.Site(shopNode).Heal(t.Context()))
 	first := s.certificate(t).Leaf
 	// A shorter lifetime makes holders renew within a quarter of it.
 	check(t, cluster.ApplyChart(t.Context(), "--set", "members.enabled=true,certificates.lifetime=1m"))

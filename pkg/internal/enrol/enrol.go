@@ -27,6 +27,8 @@ type Request struct {
 	members.Pin
 	// CSR is in PEM. Without one, the request is for ConfigMap culvert-info.
 	CSR string `json:"csr,omitempty"`
+	// Wait asks for all the server's Patience. A member sets it once it has told its user what it waits for.
+	Wait bool `json:"wait,omitempty"`
 }
 
 // Answer has one of its fields set.

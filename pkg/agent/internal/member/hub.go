@@ -55,6 +55,7 @@ func (h *hub) addresses() []uplink.Address {
 func (h *hub) ask(ctx context.Context, csr []byte) (answer enrol.Answer, err error) {
 	client := enrol.Client{Credentials: h.credentials, Hashes: h.CAHashes}
 	request := enrol.Request{Member: h.Name, Token: h.Token(), Pin: h.pin, CSR: string(csr)}
+	request.Wait = csr != nil && refusedAs(h.obstacle.Get(), enrol.Pending)
 	err = tether.Visit(ctx, h.Dialer, h.addresses(), func(conn net.Conn) (err error) {
 		answer, err = client.Ask(ctx, conn, request)
 		return err
@@ -63,6 +64,11 @@ func (h *hub) ask(ctx context.Context, csr []byte) (answer enrol.Answer, err err
 		return answer, answer.Refusal
 	}
 	return answer, err
+}
+
+func refusedAs(err error, reason enrol.Reason) bool {
+	refused, ok := errors.AsType[*enrol.RefusedError](err)
+	return ok && refused.Reason == reason
 }
 
 // edit leaves the state alone once the agents of an upgrade have claimed it under another name.
@@ -108,9 +114,9 @@ func (h *hub) Issue(ctx context.Context, report func(error)) ([]byte, error) {
 			return issued, nil
 		}
 		pause := min(max(time.Since(began)/4, minRetry), maxRetry)
-		if refused, ok := errors.AsType[*enrol.RefusedError](err); ok && refused.Reason == enrol.Denied {
+		if refusedAs(err, enrol.Denied) {
 			return nil, err
-		} else if ok && refused.Reason == enrol.Pending {
+		} else if refusedAs(err, enrol.Pending) {
 			pause = minRetry // The server has done the waiting.
 		}
 		if report(err); ctx.Err() == nil && repeats.Allow(throttle.Gist(err.Error())) {
@@ -144,7 +150,7 @@ func (h *hub) try(ctx context.Context) ([]byte, error) {
 
 	csr, key := state.request()
 	answer, err := h.ask(ctx, csr)
-	if err != nil && (answer.Refusal == nil || answer.Refusal.Reason != enrol.Denied) {
+	if err != nil && !refusedAs(err, enrol.Denied) {
 		return nil, err
 	}
 	issued := slices.Concat([]byte(answer.Certificate), key)

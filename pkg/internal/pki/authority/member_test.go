@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/client-go/util/cert"
+
 	"culvert.dev/culvert/pkg/internal/pki"
 )
 
@@ -19,7 +21,10 @@ func TestMembersGetOnlyWhatAServerFiledForThem(t *testing.T) {
 			return d
 		}
 
-		chain := c.issue(filed("edge-1", "edge-1", "uid-of-member"))
+		name := c.file(filed("edge-1", "edge-1", "uid-of-member"))
+		c.wantStatus(name, "Approved:KnownMember Issued")
+		chain, err := cert.ParseCertsPEM(c.csr(name).Status.Certificate)
+		must(t, err)
 		must(t, c.trust().Verify(chain, pki.Member))
 		wantError(t, c.trust().Verify(chain, pki.Agent), "has the role member")
 		if identity, _ := pki.IdentityOf(chain[0]); identity.Name != "edge-1" || identity.NodeUID != "uid-of-member" {

@@ -28,7 +28,7 @@ const (
 	firstPatience = 4 * time.Second
 	answerTimeout = 5 * time.Second
 	// One member's requests reach the apiserver at this pace, after a burst.
-	requestPause, requestBurst = 3 * time.Second, 10
+	requestPause, requestBurst = 2 * time.Second, 20
 )
 
 // Clusters is the part of a members.Client that writes a status.
@@ -46,14 +46,9 @@ type Desk struct {
 	Credentials pki.Credentials
 	Info        func() *pki.Info
 
-	mu       sync.Mutex
-	accounts map[string]*account // by UID
-	prunedAt time.Time
-}
-
-type account struct {
-	allowance *rate.Limiter
-	latestCSR string
+	mu         sync.Mutex
+	allowances map[string]*rate.Limiter // by UID
+	prunedAt   time.Time
 }
 
 // Receive takes conn over, and reads a request while ctx lasts. It answers a
@@ -111,9 +106,12 @@ func (d *Desk) answer(ctx context.Context, a applicant) enrol.Answer {
 
 func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 	request := pki.MemberRequest{Name: a.Member, UID: a.uid, PEM: a.CSR}
-	patience, allowed := d.charge(request)
-	if !allowed {
+	if !d.allow(a.uid) {
 		return nil, enrol.Refuse(enrol.Unavailable, "member %s asks too often; its agents retry by themselves", a.Member)
+	}
+	patience := firstPatience
+	if a.Wait {
+		patience = enrol.Patience
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
@@ -131,27 +129,21 @@ func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 	return request.File(ctx, d.CSRs)
 }
 
-// charge counts a request against its member, and says how long it may wait.
-func (d *Desk) charge(request pki.MemberRequest) (patience time.Duration, allowed bool) {
+// allow counts a request against its member.
+func (d *Desk) allow(uid string) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.accounts == nil {
-		d.accounts = map[string]*account{}
+	if d.allowances == nil {
+		d.allowances = map[string]*rate.Limiter{}
 	}
 	if time.Since(d.prunedAt) > time.Minute {
 		d.prunedAt = time.Now()
-		maps.DeleteFunc(d.accounts, func(_ string, idle *account) bool { return idle.allowance.Tokens() >= requestBurst })
+		maps.DeleteFunc(d.allowances, func(_ string, unused *rate.Limiter) bool { return unused.Tokens() >= requestBurst })
 	}
-	own := d.accounts[request.UID]
-	if own == nil {
-		own = &account{allowance: rate.NewLimiter(rate.Every(requestPause), requestBurst)}
-		d.accounts[request.UID] = own
+	if d.allowances[uid] == nil {
+		d.allowances[uid] = rate.NewLimiter(rate.Every(requestPause), requestBurst)
 	}
-	patience = enrol.Patience
-	if name := request.CSRName(); own.latestCSR != name {
-		own.latestCSR, patience = name, firstPatience
-	}
-	return patience, own.allowance.Allow()
+	return d.allowances[uid].Allow()
 }
 
 // pin gives the name to the applicant's cluster, unless another was first, even

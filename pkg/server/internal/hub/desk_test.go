@@ -163,13 +163,12 @@ func TestWhatAMemberSendsIsBounded(t *testing.T) {
 		for _, o.pin = range []members.Pin{{ClusterID: "\x1b[2J", CertificateAuthority: good.CertificateAuthority}, {ClusterID: "id", CertificateAuthority: "text"}} {
 			o.want(nil, "shop", token, "csr", "BadRequest")
 		}
-		request := pki.MemberRequest{UID: "uid"}
 		for i := range requestBurst + 1 {
-			if _, allowed := o.desk.charge(request); allowed != (i < requestBurst) {
+			if allowed := o.desk.allow("uid"); allowed != (i < requestBurst) {
 				t.Errorf("request %d: allowed is %v", i+1, allowed)
 			}
 		}
-		if _, allowed := o.desk.charge(pki.MemberRequest{UID: "another"}); !allowed {
+		if !o.desk.allow("another") {
 			t.Error("one member used up another's allowance")
 		}
 	})

@@ -10,9 +10,10 @@ import (
 )
 
 const (
-	probePause, probeTimeout = 750 * time.Millisecond, 2 * time.Second
-	// probesToFailOver gives a living agent time to resume after the other has answered.
-	probesToFailOver = 2
+	probePause, probeTimeout = 750 * time.Millisecond, 1500 * time.Millisecond
+	// The other agent must answer so many probes in a row. If it was silent too,
+	// the site was cut off, and this one gets the time that its next dial may take.
+	probesToFailOver, probesAfterOutage = 3, 15
 )
 
 // FailOver watches the stalled session of a member's agent, and ends it if
@@ -39,20 +40,23 @@ func (r *Router) FailOver(name string, session *link.Session) {
 }
 
 func (r *Router) outlived(name string, session *link.Session) bool {
-	for answers := 0; answers < probesToFailOver; {
+	for due := probesToFailOver; session.State() != link.Connected; {
+		switch {
+		case session.Streams() == 0:
+		case !r.anotherAnswers(name):
+			due = probesAfterOutage
+		case due == 1:
+			return session.State() != link.Connected
+		default:
+			due--
+		}
 		select {
 		case <-session.Done():
 			return false
 		case <-time.After(probePause):
 		}
-		if answers++; session.Streams() == 0 || !r.anotherAnswers(name) {
-			answers = 0
-		}
-		if session.State() == link.Connected {
-			return false
-		}
 	}
-	return true
+	return false
 }
 
 func (r *Router) anotherAnswers(name string) bool {
