@@ -1,10 +1,6 @@
 package members
 
-import (
-	"strings"
-
-	"culvert.dev/culvert/pkg/link"
-)
+import "strings"
 
 const (
 	// InstanceKey holds, in a hello, the name that tells an agent from the others of its member.
@@ -57,12 +53,12 @@ type Health struct {
 }
 
 // Meta encodes the notice.
-func (h Health) Meta() link.Meta {
-	return link.Meta{"problem": h.Problem, "kubernetes": h.Version, "ca": h.CA}
+func (h Health) Meta() map[string]string {
+	return map[string]string{"problem": h.Problem, "kubernetes": h.Version, "ca": h.CA}
 }
 
 // ParseHealth decodes a notice. Its texts are an outsider's, and end up in the hub's API.
-func ParseHealth(meta link.Meta) (Health, bool) {
+func ParseHealth(meta map[string]string) (Health, bool) {
 	_, ok := meta["problem"]
 	return Health{Known: ok, Problem: Plain(meta["problem"], 300), Version: Plain(meta["kubernetes"], 64), CA: Plain(meta["ca"], 64)}, ok
 }

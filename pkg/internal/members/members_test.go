@@ -10,8 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
-
-	"culvert.dev/culvert/pkg/link"
 )
 
 // The fixtures are what format 1 looks like, and must never be regenerated: a
@@ -85,11 +83,11 @@ func TestHosts(t *testing.T) {
 }
 
 func TestAnAgentsWordsAreBoundedAndPlain(t *testing.T) {
-	health, ok := ParseHealth(link.Meta{"problem": "\x1b[2Jé\n" + strings.Repeat("x", 1000), "kubernetes": strings.Repeat("\xff", 1000)})
+	health, ok := ParseHealth(map[string]string{"problem": "\x1b[2Jé\n" + strings.Repeat("x", 1000), "kubernetes": strings.Repeat("\xff", 1000)})
 	if !ok || len(health.Problem) > 300 || len(health.Version) > 64 || strings.ContainsAny(health.Problem, "\x1bé\n") {
 		t.Errorf("got %+v", health)
 	}
-	if _, ok := ParseHealth(link.Meta{"other": "news"}); ok {
+	if _, ok := ParseHealth(map[string]string{"other": "news"}); ok {
 		t.Error("a notice of another kind counts as good health")
 	}
 }
