@@ -23,7 +23,7 @@ join:
 # Whatever may call the hub's members' port can connect to them.
 services: []
 
-# At most 8.
+# At most 4: a rollout doubles them, and a server holds 8 of one member.
 replicas: 2
 
 image:

@@ -97,7 +97,7 @@ func TestBadMemberValuesAreRefused(t *testing.T) {
 		"hub.address=wss://me:secret@host/": `"wss://...@host/" is not`,
 		"hub.caHash=abc":                    "64 hexadecimal digits",
 		"services=prometheus:9090":          "NAMESPACE/NAME:PORT",
-		"replicas=9":                        "replicas",
+		"replicas=5":                        "replicas",
 	} {
 		if _, err := templateMember(t, "--set", set); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%s: got %v, want %q", set, err, cause)

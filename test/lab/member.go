@@ -63,7 +63,7 @@ func (m *Member) AdminKubeconfig() string { return m.own.AdminKubeconfig() }
 // Admin prepares a program, such as kubectl or helm, that acts as the member's administrator at its own site.
 func (m *Member) Admin(ctx context.Context, program string, args ...string) *exec.Cmd {
 	cmd := m.Host.Command(ctx, program, args...)
-	cmd.Env = append(m.lab.Command(ctx, program).Env, "KUBECONFIG="+m.AdminKubeconfig())
+	cmd.Env = slices.Concat(m.lab.Command(ctx, program).Env, []string{"KUBECONFIG=" + m.AdminKubeconfig()})
 	return cmd
 }
 
