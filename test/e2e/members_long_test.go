@@ -177,7 +177,11 @@ func (s *shop) testAnotherCluster(t *testing.T) {
 	})
 	t.Run("one member cannot reach another", func(t *testing.T) {
 		_, err := fetchThrough(t, s.Host, "other.members.culvert.internal:443")
-		check(t, failsWith(err, "reset"))
+		check(t, failsWith(err))
+		eventually(t, "the site to be counted as denied", func() error {
+			page, err := status(server, lab.Cloud1, "/metrics")
+			return errors.Join(err, contains(page, `culvert_server_denied_sources_total{port="members"} 1`))
+		})
 		agents, err := memberAgents(t.Context(), cluster.Client)
 		check(t, err)
 		session := s.linkAsTheMember(t)

@@ -36,7 +36,7 @@ func isReady(node *corev1.Node) bool {
 func (f *facts) judgeNodes(v *verdict) string {
 	selector := `"` + strings.Join(f.culvert.EdgeSelectors, `" or "`) + `"`
 	edges := len(f.edgeNodes(f.all))
-	if edges == 0 {
+	if edges == 0 && !f.culvert.TakesMembers() { // A hub may have nothing but members.
 		v.add(failed, "NoEdgeNodes", "", "the edge selector "+selector+" matches no node", f.labelAsEdge("NODE")+", or correct the chart's edgeSelector")
 	}
 	for _, node := range f.scope {

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -98,11 +97,16 @@ func (s *Statuses) changes(before map[string]change) map[string]change {
 		if member.uid == "" {
 			continue
 		}
-		if wanted := s.observe(name, member); !equality.Semantic.DeepEqual(wanted, member.observed) {
+		if wanted := s.observe(name, member); !same(wanted, member.observed) {
 			pending[name] = change{member.uid, wanted, cmp.Or(before[name].since, time.Now()), wanted.Agents == 0 && member.observed.Agents > 0}
 		}
 	}
 	return pending
+}
+
+// same can compare times as they are, since an unchanged condition is a copy of the stored one.
+func same(a, b members.Observed) bool {
+	return a.Agents == b.Agents && a.KubernetesVersion == b.KubernetesVersion && slices.Equal(a.Conditions, b.Conditions)
 }
 
 // due names the oldest of the changes that have lasted.

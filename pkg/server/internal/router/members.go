@@ -6,6 +6,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/members"
@@ -168,7 +169,8 @@ func reasonOf(err error) refusal.Reason {
 
 func memberRefusal(member string, err error) error {
 	if reason := reasonOf(err); reason != refusal.NoAgent {
-		return refusal.New(reason, "", "member %s: %v", member, err)
+		// At those two words kubectl drops the whole message, and blames its user's host and port.
+		return refusal.New(reason, "", "member %s: %s", member, strings.ReplaceAll(err.Error(), "connection refused", "nothing listens there"))
 	}
 	return noAgent(member)
 }
