@@ -15,6 +15,7 @@ hub:
 
 # Needed only to join, and to join again after the certificate has expired.
 join:
+  # The token that the hub made for this name.
   token: ""
   # Without it: a Secret of yours in the release's namespace, with the key "token".
   existingSecret: ""
@@ -35,6 +36,7 @@ image:
   # Names of Secrets in the release's namespace.
   pullSecrets: []
 
+# For the agents' pods, as in a pod's spec.
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""
@@ -46,4 +48,5 @@ resources:
     memory: 128Mi
 # Container environment, such as HTTPS_PROXY for the way to the hub.
 extraEnv: []
+# Further flags of "culvert-agent member".
 extraArgs: []

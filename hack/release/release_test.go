@@ -160,6 +160,10 @@ func TestDist(t *testing.T) {
 		out, err := output(exec.CommandContext(t.Context(), "helm", "template", filepath.Join(folder, "culvert-1.2.3-rc.1.tgz")))
 		check(t, err)
 		wantText(t, "the chart", out, "registry.example.com/edge/culvert-server:1.2.3-rc.1", "registry.example.com/edge/culvert-agent:1.2.3-rc.1")
+		out, err = output(exec.CommandContext(t.Context(), "helm", "template", filepath.Join(folder, "culvert-member-1.2.3-rc.1.tgz"),
+			"--set", "name=shop,hub.address=hub.example.com,hub.caHash=sha256:"+strings.Repeat("0", 64)))
+		check(t, err)
+		wantText(t, "the member's chart", out, "registry.example.com/edge/culvert-agent:1.2.3-rc.1")
 	})
 
 	t.Run("the krew manifest describes the plugin's archives", func(t *testing.T) { testKrewManifest(t, folder, sums) })
