@@ -34,8 +34,9 @@ type Issuer interface {
 	// Stored returns the certificate to start with, or nil.
 	Stored() []byte
 	// Issue returns a successor to the last one, waiting for as long as that
-	// takes. Meanwhile it tells report what it waits for.
-	Issue(ctx context.Context, report func(error)) ([]byte, error)
+	// takes. Meanwhile it tells report what it waits for. An inherited one was
+	// got by another holder, perhaps long ago, and is returned only once.
+	Issue(ctx context.Context, report func(error)) (text []byte, inherited bool, err error)
 }
 
 // Holder keeps one certificate valid. It has at most one CSR open at a time,

@@ -108,7 +108,7 @@ func (h *Holder) renew(ctx context.Context, reason string) {
 	logger.Info("Requesting a certificate", "role", h.store.role, "reason", reason)
 	terms := h.Trust().terms()
 
-	pair, err := h.obtain(ctx)
+	pair, inherited, err := h.obtain(ctx)
 	var issued *tls.Certificate
 	if err == nil {
 		if issued, err = h.store.parse(pair.certificatePEM, pair.keyPEM); err != nil {
@@ -133,18 +133,32 @@ func (h *Holder) renew(ctx context.Context, reason string) {
 		logger.Error(err, "Cannot store the certificate; it is in use, but a restart will need a new one")
 	}
 	logger.Info("Got a certificate", "role", h.store.role, "expires", stamp(issued.Leaf.NotAfter), "issuer", issued.Leaf.Issuer.CommonName)
-	if alreadyDue := h.adopt(issued, terms); alreadyDue {
+	if inherited {
+		h.inherit(issued)
+	} else if alreadyDue := h.adopt(issued, terms); alreadyDue {
 		h.holdOff(ctx, fmt.Errorf("a certificate issued just now ends at %s: this host's clock is ahead, most likely, "+
 			"or else the CA is about to expire; check time synchronisation", stamp(issued.Leaf.NotAfter)))
 	}
 }
 
-func (h *Holder) obtain(ctx context.Context) (keyPair, error) {
+func (h *Holder) obtain(ctx context.Context) (pair keyPair, inherited bool, err error) {
 	if h.issuer == nil {
-		return request(ctx, h.client, h.store.role, h.store.node, h.setObstacle)
+		pair, err = request(ctx, h.client, h.store.role, h.store.node, h.setObstacle)
+		return pair, false, err
 	}
-	text, err := h.issuer.Issue(ctx, h.setObstacle)
-	return keyPair{text, text}, err
+	text, inherited, err := h.issuer.Issue(ctx, h.setObstacle)
+	return keyPair{text, text}, inherited, err
+}
+
+// inherit takes a certificate that may date from before a change of the trust.
+// The renewal that was due then is due still.
+func (h *Holder) inherit(issued *tls.Certificate) {
+	h.adopt(issued, "")
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.outdated.at.IsZero() {
+		h.outdated.at = time.Now()
+	}
 }
 
 func (h *Holder) adopt(issued *tls.Certificate, askedUnder string) (alreadyDue bool) {

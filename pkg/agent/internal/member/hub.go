@@ -104,18 +104,18 @@ func (h *hub) Keep(ctx context.Context, info *pki.Info) error {
 
 func (h *hub) Stored() []byte { return h.stored[certificateKey] }
 
-func (h *hub) Issue(ctx context.Context, report func(error)) ([]byte, error) {
+func (h *hub) Issue(ctx context.Context, report func(error)) ([]byte, bool, error) {
 	report(errors.New("asking the hub for one"))
 	repeats := throttle.New(5*time.Minute, 10)
 	for began := time.Now(); ; {
-		issued, err := h.try(ctx)
+		issued, inherited, err := h.try(ctx)
 		if h.obstacle.Set(err); err == nil {
 			h.last = issued
-			return issued, nil
+			return issued, inherited, nil
 		}
 		pause := min(max(time.Since(began)/4, minRetry), maxRetry)
 		if refusedAs(err, enrol.Denied) {
-			return nil, err
+			return nil, false, err
 		} else if refusedAs(err, enrol.Pending) {
 			pause = minRetry // The server has done the waiting.
 		}
@@ -124,17 +124,17 @@ func (h *hub) Issue(ctx context.Context, report func(error)) ([]byte, error) {
 		}
 		select {
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return nil, false, ctx.Err()
 		case <-time.After(wait.Jitter(pause, 0.5)):
 		}
 	}
 }
 
 // try takes the certificate that another agent has got, or sends the shared CSR once.
-func (h *hub) try(ctx context.Context) ([]byte, error) {
+func (h *hub) try(ctx context.Context) (issued []byte, inherited bool, err error) {
 	fresh, err := newRequest(h.Name)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	renewed := func(s State) bool { return len(s[certificateKey]) > 0 && !bytes.Equal(s[certificateKey], h.last) }
 	state, err := h.edit(ctx, func(s State) {
@@ -143,17 +143,17 @@ func (h *hub) try(ctx context.Context) ([]byte, error) {
 		}
 	})
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	} else if renewed(state) {
-		return state[certificateKey], nil
+		return state[certificateKey], true, nil
 	}
 
 	csr, key := state.request()
 	answer, err := h.ask(ctx, csr)
 	if err != nil && !refusedAs(err, enrol.Denied) {
-		return nil, err
+		return nil, false, err
 	}
-	issued := slices.Concat([]byte(answer.Certificate), key)
+	issued = slices.Concat([]byte(answer.Certificate), key)
 	if _, unusable := tls.X509KeyPair(issued, issued); err == nil && unusable != nil {
 		err = fmt.Errorf("the hub's answer is no certificate for this member's key: %w", unusable)
 	}
@@ -164,5 +164,5 @@ func (h *hub) try(ctx context.Context) ([]byte, error) {
 			}
 		}
 	})
-	return issued, errors.Join(err, storeErr)
+	return issued, false, errors.Join(err, storeErr)
 }

@@ -138,14 +138,18 @@ func TestTwoAgentsShareEachCSR(t *testing.T) {
 	issuers, csrs := twoAgents(t, func() *enrol.RefusedError { return nil })
 	for round := 1; round <= 10; round++ {
 		var got [2][]byte
+		var inherited [2]bool
 		var asking sync.WaitGroup
 		for i, issuer := range issuers {
-			asking.Go(func() { got[i], _ = issuer.Issue(t.Context(), func(error) {}) })
+			asking.Go(func() { got[i], inherited[i], _ = issuer.Issue(t.Context(), func(error) {}) })
 			if round%2 == 0 {
 				asking.Wait() // One renews long before the other.
 			}
 		}
 		asking.Wait()
+		if round%2 == 0 && inherited != [2]bool{false, true} {
+			t.Errorf("in round %d, inherited is %v", round, inherited)
+		}
 		if len(got[0]) == 0 || !slices.Equal(got[0], got[1]) || csrs() != round {
 			t.Fatalf("after %d rounds the hub has seen %d CSRs, and the agents hold\n%s\n%s", round, csrs(), got[0], got[1])
 		}
@@ -157,7 +161,7 @@ func TestOnlyADenialBringsANewCSR(t *testing.T) {
 	issuers, csrs := twoAgents(t, func() *enrol.RefusedError { return enrol.Refuse(<-reasons, "no") })
 	for i, reason := range []enrol.Reason{enrol.Pending, enrol.TokenExpired, enrol.Denied, enrol.Pending} {
 		reasons <- reason
-		if _, err := issuers[i%2].try(t.Context()); err == nil || csrs() != 1+i/3 {
+		if _, _, err := issuers[i%2].try(t.Context()); err == nil || csrs() != 1+i/3 {
 			t.Fatalf("after %s: %d CSRs, and error %v", reason, csrs(), err)
 		}
 	}

@@ -1,0 +1,53 @@
+package pki_test
+
+import (
+	"context"
+	"crypto/x509"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"k8s.io/client-go/util/keyutil"
+
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/pkitest"
+)
+
+// heir is an issuer that first hands on what another holder got, and then gets its own.
+type heir struct {
+	stored, others, own []byte
+}
+
+func (h *heir) Stored() []byte { return h.stored }
+
+func (h *heir) Issue(context.Context, func(error)) (text []byte, inherited bool, err error) {
+	if text, h.others = h.others, nil; text != nil {
+		return text, true, nil
+	}
+	return h.own, false, nil
+}
+
+func TestAnInheritedCertificateDoesNotSettleARotation(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		old, next := pkitest.New(t), pkitest.New(t)
+		from := func(ca *pkitest.CA) []byte {
+			pair := ca.Credentials(pki.Member, "shop", "uid").Current()
+			key, err := keyutil.MarshalPrivateKeyToPEM(pair.PrivateKey)
+			must(t, err)
+			return append(pki.EncodePEM(pair.Leaf), key...)
+		}
+		issuer := &heir{stored: from(old), others: from(old), own: from(next)}
+		holder, err := pki.NewHolder(t.Context(), pki.HolderOptions{Role: pki.Member, Name: "shop", Issuer: issuer})
+		must(t, err)
+		var running sync.WaitGroup
+		running.Go(func() { holder.Run(t.Context()) })
+		t.Cleanup(running.Wait)
+
+		holder.SetTrust(pki.NewTrust([]*x509.Certificate{old.Certificate, next.Certificate}, next.Certificate, pkitest.Lifetime))
+		pass(pkitest.Lifetime/4 + time.Second)
+		if err := holder.Current().Leaf.CheckSignatureFrom(next.Certificate); err != nil {
+			t.Errorf("the certificate is not the new CA's when its renewal should be over: %v", err)
+		}
+	})
+}
