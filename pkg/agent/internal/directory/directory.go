@@ -207,7 +207,7 @@ func (d *Directory) read(ctx context.Context, changed func(*pki.Info)) {
 	}
 	logger.Info("Read the servers' addresses and trust bundle", "addresses", info.Addresses, "revision", info.Revision)
 	if err := d.source.Keep(ctx, info); err != nil {
-		logger.Error(err, "Cannot keep a copy; after a restart the agent will need the apiserver")
+		logger.Error(err, "Cannot keep a copy; after a restart the agent will have to fetch one")
 	}
 	changed(info)
 }

@@ -36,6 +36,8 @@ type hub struct {
 
 	// obstacle is what the present request for a certificate waits for.
 	obstacle latest.Value[error]
+	// info is the newest copy of culvert-info, whether or not the Secret took it.
+	info latest.Value[[]byte]
 	// last is the certificate that the holder was given last. Issue owns it.
 	last []byte
 }
@@ -97,9 +99,16 @@ func (h *hub) Fetch(ctx context.Context) (*pki.Info, error) {
 func (h *hub) Keep(ctx context.Context, info *pki.Info) error {
 	text, err := json.Marshal(info.Data())
 	if err == nil {
-		_, err = h.edit(ctx, func(s State) { s[infoKey], s[hashesKey] = text, []byte(joinHashes(h.CAHashes)) })
+		h.info.Set(text)
+		_, err = h.edit(ctx, h.putInfo)
 	}
 	return err
+}
+
+func (h *hub) putInfo(s State) {
+	if text := h.info.Get(); text != nil {
+		s[infoKey], s[hashesKey] = text, []byte(joinHashes(h.CAHashes))
+	}
 }
 
 func (h *hub) Stored() []byte { return h.stored[certificateKey] }
@@ -161,6 +170,7 @@ func (h *hub) try(ctx context.Context) (issued []byte, inherited bool, err error
 		if bytes.Equal(s[requestKey], state[requestKey]) {
 			if delete(s, requestKey); err == nil {
 				s[certificateKey] = issued
+				h.putInfo(s) // If Keep failed, a new pod would not know this certificate's CA.
 			}
 		}
 	})

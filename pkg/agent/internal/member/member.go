@@ -142,6 +142,7 @@ func (a *Agent) prepare(ctx context.Context) (prepared *hub) {
 			h.stored, err = a.options.Cluster.Edit(ctx, func(s State) { s.claim(a.options.Name, h.pin.ClusterID, a.options.CAHashes) })
 		}
 		if err == nil {
+			h.info.Set(h.stored[infoKey])
 			h.last, prepared = slices.Clone(h.stored[certificateKey]), h
 		} else if a.waitFor(err); ctx.Err() == nil && repeats.Allow("") {
 			klog.FromContext(ctx).Info("Cannot start yet; will keep trying", "cause", err)

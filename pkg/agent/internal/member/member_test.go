@@ -77,6 +77,8 @@ type shared struct {
 	Cluster
 	mu    sync.Mutex
 	state State
+	// down fails each Edit.
+	down error
 }
 
 func (*shared) Pin(context.Context) (members.Pin, error) { return members.Pin{ClusterID: "id"}, nil }
@@ -84,6 +86,9 @@ func (*shared) Pin(context.Context) (members.Pin, error) { return members.Pin{Cl
 func (s *shared) Edit(_ context.Context, change func(State)) (State, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.down != nil {
+		return nil, s.down
+	}
 	change(s.state)
 	return maps.Clone(s.state), nil
 }
@@ -164,5 +169,22 @@ func TestOnlyADenialBringsANewCSR(t *testing.T) {
 		if _, _, err := issuers[i%2].try(t.Context()); err == nil || csrs() != 1+i/3 {
 			t.Fatalf("after %s: %d CSRs, and error %v", reason, csrs(), err)
 		}
+	}
+}
+
+func TestARenewalStoresTheBundleThatTheSecretMissed(t *testing.T) {
+	issuers, _ := twoAgents(t, func() *enrol.RefusedError { return nil })
+	agent, secret := issuers[0], issuers[0].Cluster.(*shared)
+	info, err := pki.ParseInfo(pkitest.New(t).Trust().InfoData())
+	must(t, err)
+	secret.down = errors.New("the apiserver is down")
+	if agent.Keep(t.Context(), info) == nil {
+		t.Fatal("kept a copy without an apiserver")
+	}
+	secret.down = nil
+	_, _, err = agent.Issue(t.Context(), func(error) {})
+	must(t, err)
+	if kept := New(*agent.Options).prepare(t.Context()).stored.info(); kept == nil || kept.Revision != info.Revision {
+		t.Errorf("a new pod starts with %+v", kept)
 	}
 }
