@@ -47,8 +47,15 @@ type Desk struct {
 	Info        func() *pki.Info
 
 	mu         sync.Mutex
-	allowances map[string]*rate.Limiter // by UID
+	allowances map[account]*rate.Limiter
 	prunedAt   time.Time
+}
+
+// account keeps whoever has a member's token, even an expired one, from using up
+// what that member needs to renew, or to join with a new token.
+type account struct {
+	uid                string
+	certified, expired bool
 }
 
 // Receive takes conn over, and reads a request while ctx lasts. It answers a
@@ -106,7 +113,7 @@ func (d *Desk) answer(ctx context.Context, a applicant) enrol.Answer {
 
 func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 	request := pki.MemberRequest{Name: a.Member, UID: a.uid, PEM: a.CSR}
-	if !d.allow(a.uid) {
+	if !d.allow(account{a.uid, a.certified, a.expired != nil}) {
 		return nil, enrol.Refuse(enrol.Unavailable, "member %s asks too often; its agents retry by themselves", a.Member)
 	}
 	patience := firstPatience
@@ -129,21 +136,21 @@ func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 	return request.File(ctx, d.CSRs)
 }
 
-// allow counts a request against its member.
-func (d *Desk) allow(uid string) bool {
+// allow counts a request against its account.
+func (d *Desk) allow(who account) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.allowances == nil {
-		d.allowances = map[string]*rate.Limiter{}
+		d.allowances = map[account]*rate.Limiter{}
 	}
 	if time.Since(d.prunedAt) > time.Minute {
 		d.prunedAt = time.Now()
-		maps.DeleteFunc(d.allowances, func(_ string, unused *rate.Limiter) bool { return unused.Tokens() >= requestBurst })
+		maps.DeleteFunc(d.allowances, func(_ account, unused *rate.Limiter) bool { return unused.Tokens() >= requestBurst })
 	}
-	if d.allowances[uid] == nil {
-		d.allowances[uid] = rate.NewLimiter(rate.Every(requestPause), requestBurst)
+	if d.allowances[who] == nil {
+		d.allowances[who] = rate.NewLimiter(rate.Every(requestPause), requestBurst)
 	}
-	return d.allowances[uid].Allow()
+	return d.allowances[who].Allow()
 }
 
 // pin gives the name to the applicant's cluster, unless another was first, even

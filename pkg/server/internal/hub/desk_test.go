@@ -118,6 +118,18 @@ func TestAnExpiredTokenOnlyCollectsWhatItAskedFor(t *testing.T) {
 	})
 }
 
+func TestAnExpiredTokenCannotHoldUpARenewal(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		shop, token := o.add("shop")
+		time.Sleep(2 * time.Hour)
+		for range requestBurst {
+			o.want(nil, "shop", token, "late", "TokenExpired")
+		}
+		o.want(nil, "shop", token, "late", "asks too often")
+		o.want(o.certificate(pki.Member, shop), "shop", "", "csr", "Pending")
+	})
+}
+
 func TestOnlyAMembersOwnCertificateRenews(t *testing.T) {
 	withDesk(t, func(t *testing.T, o *office) {
 		shop, _ := o.add("shop")
@@ -164,11 +176,11 @@ func TestWhatAMemberSendsIsBounded(t *testing.T) {
 			o.want(nil, "shop", token, "csr", "BadRequest")
 		}
 		for i := range requestBurst + 1 {
-			if allowed := o.desk.allow("uid"); allowed != (i < requestBurst) {
+			if allowed := o.desk.allow(account{uid: "uid"}); allowed != (i < requestBurst) {
 				t.Errorf("request %d: allowed is %v", i+1, allowed)
 			}
 		}
-		if !o.desk.allow("another") {
+		if !o.desk.allow(account{uid: "another"}) {
 			t.Error("one member used up another's allowance")
 		}
 	})
