@@ -3,14 +3,18 @@ package cluster
 import (
 	"encoding/json"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"sigs.k8s.io/yaml"
 
 	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/pki/pkitest"
 	"culvert.dev/culvert/pkg/plugin/internal/install"
 )
 
@@ -33,6 +37,36 @@ func TestATokenFileHoldsOneToken(t *testing.T) {
 		if _, err := TokenFrom("-", strings.NewReader(text)); err == nil {
 			t.Errorf("took %.20q", text)
 		}
+	}
+}
+
+func TestACopiedUserTrustsNoCAThatItsKubeconfigDidNot(t *testing.T) {
+	own, added := pki.EncodePEM(pkitest.New(t).Certificate), pki.EncodePEM(pkitest.New(t).Certificate)
+	file := filepath.Join(t.TempDir(), "kubeconfig")
+	if err := clientcmd.WriteToFile(clientcmdapi.Config{
+		Clusters:       map[string]*clientcmdapi.Cluster{"c": {Server: "https://c.example", CertificateAuthorityData: own}},
+		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"c": {Token: "secret"}},
+		Contexts:       map[string]*clientcmdapi.Context{"c": {Cluster: "c", AuthInfo: "c"}},
+		CurrentContext: "c",
+	}, file); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := UserFrom(file, added); err == nil {
+		t.Error("copied the user of another cluster")
+	}
+
+	var out, notes strings.Builder
+	a := &Access{Member: &Member{Name: "shop-1", Out: &out, Err: &notes}, object: &members.MemberCluster{}}
+	a.object.Status.CertificateAuthority = string(added) + string(own)
+	var err error
+	if a.Credential, err = UserFrom(file, a.CA()); err == nil {
+		err = a.Kubeconfig("http://proxy.example")
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	if config, err := clientcmd.RESTConfigFromKubeConfig([]byte(out.String())); err != nil || string(config.CAData) != string(own) {
+		t.Errorf("printed this, with error %v:\n%s", err, &out)
 	}
 }
 

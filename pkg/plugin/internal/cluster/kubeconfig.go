@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,7 +16,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
-	"k8s.io/client-go/util/cert"
 
 	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/plugin/internal/terminal"
@@ -54,13 +52,12 @@ func (m *Member) Access(ctx context.Context) (*Access, error) {
 	return &Access{Member: m, object: object}, nil
 }
 
-// CA returns the member's, in PEM.
-func (a *Access) CA() []byte { return []byte(a.object.Status.CertificateAuthority) }
-
-func shareCA(one, other []byte) bool {
-	ones, _ := cert.ParseCertsPEM(one) // What cannot be read matches nothing.
-	others, _ := cert.ParseCertsPEM(other)
-	return slices.ContainsFunc(ones, func(ca *x509.Certificate) bool { return slices.ContainsFunc(others, ca.Equal) })
+// CA returns what verifies the member, in PEM.
+func (a *Access) CA() []byte {
+	if a.Credential.ca != nil {
+		return a.Credential.ca
+	}
+	return []byte(a.object.Status.CertificateAuthority)
 }
 
 // ProxyURL returns where pods of the hub find the members' door.
