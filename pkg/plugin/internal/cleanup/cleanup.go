@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 	"time"
 
@@ -66,7 +67,10 @@ func (j *Job) Run(ctx context.Context) error {
 	leftovers, err := j.find(ctx, namespaces)
 	problems := []error{err}
 	for _, each := range leftovers {
-		problems = append(problems, j.remove(ctx, each))
+		// By the Lease, the next run finds the namespace of what is left.
+		if !slices.Equal(each.names, []string{leaseName}) || errors.Join(problems...) == nil {
+			problems = append(problems, j.remove(ctx, each))
+		}
 	}
 	if err == nil && len(leftovers) == 0 {
 		fmt.Fprintln(j.Out, "Nothing to remove")
