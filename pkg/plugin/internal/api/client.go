@@ -19,7 +19,8 @@ import (
 )
 
 const (
-	requestTimeout    = 30 * time.Second
+	// requestTimeout outlasts the 30 s for which the apiserver dials a kubelet, so that its error arrives.
+	requestTimeout    = 40 * time.Second
 	requestsPerSecond = 100
 )
 

@@ -32,7 +32,7 @@ func (f *facts) judgeAPIServers(v *verdict) string {
 
 func (f *facts) judgeAPIServer(v *verdict, a apiserver.Settings) (way string) {
 	const byAddress = "put InternalIP first in --kubelet-preferred-address-types"
-	record := v.warnUnless(f.suspectSettings(), v.failHost)
+	record := v.warnUnless(f.suspectSettings(arrived), v.failHost)
 	switch {
 	case a.EgressFile != "":
 		if !f.culvert.ServesEgress() {
@@ -51,16 +51,22 @@ func (f *facts) judgeAPIServer(v *verdict, a apiserver.Settings) (way string) {
 			fmt.Sprintf("%s; or give its pod dnsPolicy: None and dnsConfig: {nameservers: [%s]} (docs/modes.md)", byAddress, f.dnsAddress()))
 	}
 	if !a.VerifiesKubelets {
-		record("KubeletsNotVerified", a.Node, "the apiserver dials by name but does not verify kubelets, so an exec does not say which node it is for",
+		// Culvert's refusal may be the very harm that this does.
+		v.warnUnless(f.suspectSettings(succeeded), v.failHost)("KubeletsNotVerified", a.Node, "the apiserver dials by name but does not verify kubelets, so an exec does not say which node it is for",
 			"give it --kubelet-certificate-authority (docs/modes.md), or "+byAddress)
 	}
 	return "by name"
 }
 
-// suspectSettings is false if unusual settings, such as a resolver of the user's
-// own, are seen to work or could not be tried. A request shows only the apiserver
+func succeeded(err error) bool { return err == nil }
+
+// arrived is also true of a request that Culvert refused, since that found its way there.
+func arrived(err error) bool { return err == nil || fromCulvert(err) }
+
+// suspectSettings is false if a request to an edge node proves that unusual settings,
+// such as a resolver of the user's own, work. A request shows only the apiserver
 // that took it, so it speaks for the others only if they are alike.
-func (f *facts) suspectSettings() bool {
+func (f *facts) suspectSettings(proves func(error) bool) bool {
 	for _, a := range f.apiservers {
 		if first := f.apiservers[0]; a.Nameserver != first.Nameserver || a.Resolves() != first.Resolves() || a.VerifiesKubelets != first.VerifiesKubelets {
 			return true
@@ -68,7 +74,7 @@ func (f *facts) suspectSettings() bool {
 	}
 	edges := f.edgeNodes(f.scope)
 	for _, node := range edges {
-		if err, tried := f.requests[node.Name]; tried && err == nil {
+		if err, tried := f.requests[node.Name]; tried && proves(err) {
 			return false
 		}
 	}

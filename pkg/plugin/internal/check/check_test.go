@@ -102,6 +102,11 @@ func TestVerdicts(t *testing.T) {
 			f.apiservers, f.culvert.OnHosts, f.culvert.Flags["intercept"] = nil, false, []string{"false"}
 		}, ""},
 		"a resolver of the user's own that works": {func(f *facts) { dialByName(f, "10.96.0.10") }, "warning StaleNameserver cp"},
+		"a resolver of the user's own that leads to Culvert's refusal": {func(f *facts) {
+			dialByName(f, "10.96.0.10")
+			unlink(f)
+			f.requests["shop"] = errors.New("culvert: node shop has no agent linked")
+		}, "failed AgentSilent shop, warning StaleNameserver cp, failed RequestFailed shop"},
 		"a second apiserver that was left out": {func(f *facts) {
 			dialByName(f, "10.96.0.53")
 			f.apiservers = append(f.apiservers, apiserver.Settings{Node: "cp2", AddressTypes: []string{"Hostname"}, VerifiesKubelets: true})
@@ -166,6 +171,15 @@ func TestVerdicts(t *testing.T) {
 		if got := strings.Join(got, ", "); got != c.want {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)
 		}
+	}
+}
+
+func TestAnUnlinkedNodeFailsThoughEventsCannotBeRead(t *testing.T) {
+	f := healthy(t)
+	unlink(f)
+	f.setNodes(f.all)
+	if report := f.judge(map[string]error{"agents": errors.New("events is forbidden: no")}); report.OK {
+		t.Errorf("got %+v", report)
 	}
 }
 

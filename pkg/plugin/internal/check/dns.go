@@ -38,7 +38,7 @@ func (f *facts) judgeDNS(v *verdict) string {
 	served := len(f.services[dnsService]) > 0
 	resolving := slices.DeleteFunc(slices.Clone(f.apiservers), func(a apiserver.Settings) bool { return !a.Resolves() })
 	for _, a := range resolving {
-		record := v.warnUnless(f.suspectSettings(), v.failHost)
+		record := v.warnUnless(f.suspectSettings(arrived), v.failHost)
 		switch {
 		case a.Nameserver == "" || f.asksCulvert(a):
 		case served:

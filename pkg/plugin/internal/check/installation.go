@@ -3,6 +3,7 @@ package check
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -22,11 +23,12 @@ func (f *facts) gatherInstallation(ctx context.Context) error {
 	}
 	f.refusedPods = map[string]string{}
 	return f.client.Events(f.culvert.Namespace).Each(ctx, api.Selection{Fields: "reason=FailedCreate"}, func(event *corev1.Event) {
-		workload := install.ServerName // A Deployment's Events are on its ReplicaSets.
-		if event.InvolvedObject.Name == install.AgentName {
-			workload = install.AgentName
+		// The namespace may have other workloads. A Deployment's Events are on its ReplicaSets.
+		if name := event.InvolvedObject.Name; name == install.AgentName {
+			f.refusedPods[install.AgentName] = event.Message
+		} else if name == install.ServerName || strings.HasPrefix(name, install.ServerName+"-") {
+			f.refusedPods[install.ServerName] = event.Message
 		}
-		f.refusedPods[workload] = event.Message
 	})
 }
 

@@ -31,7 +31,7 @@ func (f *facts) gatherRequests(ctx context.Context) error {
 	var targets []string
 	for _, node := range f.scope {
 		// The answer for a node without a link is known, and each try would put an Event on it.
-		if f.only != "" || f.links == nil || !f.isEdge(node.Name) || f.links[node.Name].Linked {
+		if f.only != "" || !f.unlinked(node.Name) {
 			targets = append(targets, node.Name)
 		}
 	}
@@ -54,13 +54,10 @@ func (f *facts) gatherRequests(ctx context.Context) error {
 			err := f.probe(ctx, node)
 			mu.Lock()
 			defer mu.Unlock()
-			if err != nil {
-				failures++
-			}
 			if errors.Is(err, errCannotAsk) {
 				denial = err
-			} else {
-				f.requests[node] = err
+			} else if f.requests[node] = err; err != nil {
+				failures++
 			}
 			return nil
 		})
@@ -69,6 +66,11 @@ func (f *facts) gatherRequests(ctx context.Context) error {
 		return err
 	}
 	return denial
+}
+
+// unlinked is true of an edge node that is known to have no link.
+func (f *facts) unlinked(node string) bool {
+	return f.links != nil && f.isEdge(node) && !f.links[node].Linked
 }
 
 var errCannotAsk = errors.New("no request can be sent")

@@ -77,6 +77,9 @@ func (f *facts) judgeRequests(v *verdict) string {
 			answers++
 		} else if tried {
 			f.judgeRequest(v, node, err, general)
+		} else if f.unlinked(node.Name) && !v.blamed[node.Name] {
+			// The agents' step could not be judged, and the check must not pass for that.
+			v.fail("RequestFailed", node.Name, "its agent has no link, so no request can reach it", terminal.Command("kubectl", "describe", "node", node.Name))
 		}
 	}
 	if f.gaveUp {

@@ -124,19 +124,40 @@ func ServerPods(ctx context.Context, client *api.Client, namespace string) ([]*c
 
 // AgentPods returns each node's newest agent pod, with only its name and status. node, if given, narrows them to its own.
 func (i *Installation) AgentPods(ctx context.Context, node string) (map[string]*corev1.Pod, error) {
-	selection := api.Selection{Labels: agentLabels}
+	selectors := []string{""}
 	if node != "" {
-		selection.Fields = "spec.nodeName=" + node
+		selectors = []string{"spec.nodeName=" + node, "spec.nodeName="} // The second finds those that wait for the scheduler.
 	}
 	pods := map[string]*corev1.Pod{}
-	err := i.client.Pods(i.Namespace).Each(ctx, selection, func(pod *corev1.Pod) {
-		on := pod.Spec.NodeName
-		pod.Spec, pod.ManagedFields = corev1.PodSpec{}, nil
-		if other := pods[on]; other == nil || other.CreationTimestamp.Before(&pod.CreationTimestamp) {
-			pods[on] = pod
+	for _, fields := range selectors {
+		err := i.client.Pods(i.Namespace).Each(ctx, api.Selection{Labels: agentLabels, Fields: fields}, func(pod *corev1.Pod) {
+			on := nodeOf(pod)
+			pod.Spec, pod.ManagedFields = corev1.PodSpec{}, nil
+			if other := pods[on]; (node == "" || on == node) && (other == nil || other.CreationTimestamp.Before(&pod.CreationTimestamp)) {
+				pods[on] = pod
+			}
+		})
+		if err != nil {
+			return nil, err
 		}
-	})
-	return pods, err
+	}
+	return pods, nil
+}
+
+// nodeOf names a pod's node. Until a DaemonSet's pod is scheduled, only its affinity does.
+func nodeOf(pod *corev1.Pod) string {
+	affinity := pod.Spec.Affinity
+	if pod.Spec.NodeName != "" || affinity == nil || affinity.NodeAffinity == nil || affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution == nil {
+		return pod.Spec.NodeName
+	}
+	for _, term := range affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms {
+		for _, field := range term.MatchFields {
+			if field.Key == "metadata.name" && field.Operator == corev1.NodeSelectorOpIn && len(field.Values) == 1 {
+				return field.Values[0]
+			}
+		}
+	}
+	return ""
 }
 
 // Running reports whether a pod's containers all run, and are not about to stop.

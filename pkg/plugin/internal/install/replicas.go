@@ -33,7 +33,7 @@ type Replica struct {
 }
 
 // Node names the replica's host.
-func (r *Replica) Node() string { return r.Pod.Spec.NodeName }
+func (r *Replica) Node() string { return nodeOf(r.Pod) }
 
 // Question is what to ask each replica.
 type Question int
@@ -45,7 +45,7 @@ const (
 	Links
 )
 
-// Replicas asks each of the server's pods that is not stopping.
+// Replicas asks each of the server's pods that is neither stopping nor replaced.
 func (i *Installation) Replicas(ctx context.Context, question Question) ([]*Replica, error) {
 	pods, err := ServerPods(ctx, i.client, i.Namespace)
 	if err != nil {
@@ -54,7 +54,7 @@ func (i *Installation) Replicas(ctx context.Context, question Question) ([]*Repl
 	var replicas []*Replica
 	var asking errgroup.Group
 	asking.SetLimit(askAtOnce)
-	for _, pod := range slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return pod.DeletionTimestamp != nil }) {
+	for _, pod := range slices.DeleteFunc(pods, i.retired) {
 		replica := &Replica{Pod: pod}
 		replicas = append(replicas, replica)
 		asking.Go(func() error {
@@ -71,6 +71,12 @@ func (i *Installation) Replicas(ctx context.Context, question Question) ([]*Repl
 		})
 	}
 	return replicas, errors.Join(asking.Wait(), ctx.Err())
+}
+
+// retired is also true of a Deployment's pod that has ended, since one that was
+// evicted, or whose node was shut down, stays listed beside its successor.
+func (i *Installation) retired(pod *corev1.Pod) bool {
+	return pod.DeletionTimestamp != nil || !i.OnHosts && (pod.Status.Phase == corev1.PodFailed || pod.Status.Phase == corev1.PodSucceeded)
 }
 
 // readPage goes by the apiserver's proxy, which needs no kubelet. Where a
