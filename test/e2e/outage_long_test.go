@@ -225,7 +225,7 @@ func watchRawCaller(t *testing.T, node string) <-chan error {
 	t.Helper()
 	client := kubeletClient(t, cluster.ControlPlane(), serviceIP(t, "culvert"), "reader", "system:masters")
 	client.Timeout = 3 * time.Minute
-	response, err := client.Get(kubeletLogURL(node) + "?follow=true") //nolint:bodyclose // See below.
+	response, err := client.Get(kubeletLogURL(node) + "?follow=true")
 	check(t, err)
 	ended := make(chan error, 1)
 	go func() {

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"strconv"
-	"time"
 )
 
 // Site is the NAT router in front of an edge node. Its devices are eth0 (WAN) and lan0.
@@ -74,11 +72,6 @@ func (h *Host) Heal(ctx context.Context) error {
 func (s Site) Forget(ctx context.Context) error {
 	_, err := s.Run(ctx, "conntrack", "--flush")
 	return err
-}
-
-// ForgetIdle makes the router drop translations that have been idle for the given time.
-func (s Site) ForgetIdle(after time.Duration) error {
-	return s.Sysctl("netfilter/nf_conntrack_tcp_timeout_established", strconv.Itoa(int(after.Seconds())))
 }
 
 // renumberOffset leads from a site's first public address to its second.

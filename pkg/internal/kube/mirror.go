@@ -51,7 +51,6 @@ type Mirror[V any] struct {
 	example runtime.Object
 	trim    func(Object) V
 	changed func(key string)
-	synced  chan struct{}
 
 	mu     sync.RWMutex
 	values map[string]V
@@ -79,7 +78,6 @@ func NewMirror[T Object, L runtime.Object, V any](client Lister[L], selection Se
 		example: example,
 		trim:    func(object Object) V { return trim(object.(T)) },
 		changed: changed,
-		synced:  make(chan struct{}),
 		values:  map[string]V{},
 	}
 }
@@ -109,9 +107,6 @@ func (m *Mirror[V]) Run(ctx context.Context) {
 		Backoff: &wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: time.Second, Steps: math.MaxInt32},
 	}).RunWithContext(ctx)
 }
-
-// Synced is closed once the first list is in.
-func (m *Mirror[V]) Synced() <-chan struct{} { return m.synced }
 
 // HasSynced reports whether the first list is in.
 func (m *Mirror[V]) HasSynced() bool {
@@ -192,7 +187,6 @@ func (s store[V]) Replace(items []any, _ string) error {
 		}
 	}
 	if !s.listed {
-		close(s.synced)
 		differing = append(differing, "")
 	}
 	s.values, s.listed = values, true

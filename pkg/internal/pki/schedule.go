@@ -42,7 +42,7 @@ func upTo(limit time.Duration) time.Duration {
 	if limit <= 0 {
 		return 0
 	}
-	return rand.N(limit) //nolint:gosec // Jitter.
+	return rand.N(limit)
 }
 
 // clockWatch notices when the wall clock is set, or the host wakes from sleep.

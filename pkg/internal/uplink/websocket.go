@@ -22,7 +22,7 @@ func (d *Dialer) upgrade(ctx context.Context, conn net.Conn, address Address) (_
 			return nil, err
 		}
 	}
-	ws, _, err := websocket.Dial(ctx, address.String(), &websocket.DialOptions{ //nolint:bodyclose // The body is the connection.
+	ws, _, err := websocket.Dial(ctx, address.String(), &websocket.DialOptions{ // The response's body is the connection.
 		HTTPClient:      &http.Client{Transport: upgrader{conn}},
 		Host:            hostHeader(address),
 		CompressionMode: websocket.CompressionDisabled, // The payload is ciphertext.
