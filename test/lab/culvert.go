@@ -52,7 +52,7 @@ func (l *Lab) LoadCulvertImages(ctx context.Context) (changed bool, err error) {
 			continue
 		}
 		changed = true
-		if err := l.LoadImage(ctx, archive); err != nil {
+		if err := l.loadImage(ctx, archive); err != nil {
 			return false, err
 		}
 	}

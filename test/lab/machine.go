@@ -83,7 +83,7 @@ func (n *Node) writeMachineFiles() error {
 		"boot.sh":          bootScript,
 		"hosts":            DefaultHostsFile,
 		"resolv.conf":      fmt.Sprintf("nameserver %s\n", nameserver),
-		"containerd.toml":  fmt.Sprintf(containerdConfig, BusyboxImage, plugins, n.Path("cni")),
+		"containerd.toml":  fmt.Sprintf(containerdConfig, busyboxImage, plugins, n.Path("cni")),
 		"cni/lab.conflist": fmt.Sprintf(cniConfig, strings.Join(ranges, ", ")),
 		"kubelet.yaml":     fmt.Sprintf(kubeletConfig, n.Path(), n.lab.Path("ca.crt")),
 	} {

@@ -18,8 +18,8 @@ import (
 	"culvert.dev/culvert/hack/oci"
 )
 
-// BusyboxImage is on every node. It is also the pods' sandbox.
-const BusyboxImage = "lab.invalid/busybox:1"
+// busyboxImage is on every node. It is also the pods' sandbox.
+const busyboxImage = "lab.invalid/busybox:1"
 
 // PodOn names a node's own pod, in namespace default. It logs "hello from NODE"
 // and serves that line over HTTP on port 8080.
@@ -35,7 +35,7 @@ func BusyboxPod(name, node string, command ...string) *corev1.Pod {
 			Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
 			AutomountServiceAccountToken:  new(false),
 			TerminationGracePeriodSeconds: new(int64(0)),
-			Containers:                    []corev1.Container{{Name: "main", Image: BusyboxImage, ImagePullPolicy: corev1.PullNever, Command: command}},
+			Containers:                    []corev1.Container{{Name: "main", Image: busyboxImage, ImagePullPolicy: corev1.PullNever, Command: command}},
 		},
 	}
 }
@@ -87,8 +87,8 @@ func (l *Lab) PodLog(pod *corev1.Pod) (string, error) {
 	return log.String(), nil
 }
 
-// LoadImage imports an image archive on every node, and on those that join later.
-func (l *Lab) LoadImage(ctx context.Context, archive string) error {
+// loadImage imports an image archive on every node, and on those that join later.
+func (l *Lab) loadImage(ctx context.Context, archive string) error {
 	data, err := os.ReadFile(archive)
 	if err != nil {
 		return err
@@ -133,7 +133,7 @@ func (l *Lab) writeBusyboxImage() error {
 	if err := os.Mkdir(l.Path("images"), 0o755); err != nil {
 		return err
 	}
-	return tree.Save(l.Path("images", "busybox.tar"), BusyboxImage, v1.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "2000000000"}})
+	return tree.Save(l.Path("images", "busybox.tar"), busyboxImage, v1.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "2000000000"}})
 }
 
 func checkStatic(program string) error {

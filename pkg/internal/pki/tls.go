@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// Protocol is the ALPN name of a link.
-const Protocol = "culvert/1"
+// linkProtocol is the ALPN name of a link.
+const linkProtocol = "culvert/1"
 
 // Credentials are consulted at each handshake, so a TLS config outlives
 // renewals and CA rotations. Either method may return nil.
@@ -18,7 +18,7 @@ type Credentials interface {
 
 var (
 	errNoCertificate = errors.New("this side has no valid certificate")
-	errWrongProtocol = errors.New("the peer does not speak " + Protocol)
+	errWrongProtocol = errors.New("the peer does not speak " + linkProtocol)
 )
 
 // ServerTLS accepts agents and other servers. Peer tells which one called.
@@ -70,7 +70,7 @@ func Owner(serverName string) string {
 func baseTLS() *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13,
-		NextProtos: []string{Protocol},
+		NextProtos: []string{linkProtocol},
 		// A resumed TLS session would outlive the certificate that began it.
 		SessionTicketsDisabled: true,
 		// The hybrid post-quantum exchange adds over 2 kB to every handshake
@@ -90,7 +90,7 @@ func verifyConnection(credentials Credentials, state tls.ConnectionState, role R
 	if err := credentials.Trust().Verify(state.PeerCertificates, role); err != nil {
 		return err
 	}
-	if state.NegotiatedProtocol != Protocol {
+	if state.NegotiatedProtocol != linkProtocol {
 		return errWrongProtocol
 	}
 	return nil

@@ -24,9 +24,9 @@ const (
 	readAttempts = 5
 )
 
-// Load reads a mounted ConfigMap: a directory with one file for each key. An
+// load reads a mounted ConfigMap: a directory with one file for each key. An
 // empty name or a missing directory gives the kubelet's port alone.
-func Load(dir string, kubeletPort uint16) (Set, error) {
+func load(dir string, kubeletPort uint16) (Set, error) {
 	if dir == "" {
 		return Parse(nil, kubeletPort)
 	}
@@ -49,7 +49,7 @@ func Watch(ctx context.Context, dir string, kubeletPort uint16, changed func(Set
 	current := Set{all: []uint16{kubeletPort}}
 	var problem string
 	reload := func() (differs bool) {
-		next, err := Load(dir, kubeletPort)
+		next, err := load(dir, kubeletPort)
 		if err != nil {
 			if err.Error() != problem {
 				log.Error(err, "Keeping the last good list of ports", "ports", current.all)

@@ -44,13 +44,13 @@ func TestLoad(t *testing.T) {
 		t.Fatal(err)
 	}
 	for dir, want := range map[string][]uint16{"": {kubelet}, filepath.Join(plain, "missing"): {kubelet}, plain: {9100, kubelet}} {
-		set, err := Load(dir, kubelet)
+		set, err := load(dir, kubelet)
 		if err != nil {
 			t.Fatal(err)
 		}
 		expectPorts(t, dir, set.All(), want...)
 	}
-	if _, err := Load(filepath.Join(plain, httpKey), kubelet); err == nil {
+	if _, err := load(filepath.Join(plain, httpKey), kubelet); err == nil {
 		t.Error("a file was taken for a directory")
 	}
 }
@@ -67,7 +67,7 @@ func TestLoadNeverMixesVersions(t *testing.T) {
 		}
 	}()
 	for {
-		if set, err := Load(dir, kubelet); err == nil && !set.Equal(mustParse(t, versions[0])) && !set.Equal(mustParse(t, versions[1])) {
+		if set, err := load(dir, kubelet); err == nil && !set.Equal(mustParse(t, versions[0])) && !set.Equal(mustParse(t, versions[1])) {
 			t.Errorf("read %v, which was never published", set.All())
 		}
 		select {

@@ -18,8 +18,8 @@ const (
 	nextKeyKey      = "next.key"
 	previousCertKey = "previous.crt"
 
-	// RotateAnnotation on the CA Secret starts a rotation whenever its value changes.
-	RotateAnnotation  = "culvert.dev/rotate"
+	// rotateAnnotation on the CA Secret starts a rotation whenever its value changes.
+	rotateAnnotation  = "culvert.dev/rotate"
 	rotatedAnnotation = "culvert.dev/rotated-for"
 	sinceAnnotation   = "culvert.dev/stage-since"
 	stageAnnotation   = "culvert.dev/stage" // For people; the keys present decide.
@@ -55,7 +55,7 @@ func readRotation(secret *corev1.Secret, current *ca) (rotation, error) {
 	if found := secret.Annotations[formatAnnotation]; found != format {
 		return rotation{}, fmt.Errorf("it has format %.20q, and this release reads format %s", found, format)
 	}
-	r := rotation{current: current, asked: secret.Annotations[RotateAnnotation], answered: secret.Annotations[rotatedAnnotation]}
+	r := rotation{current: current, asked: secret.Annotations[rotateAnnotation], answered: secret.Annotations[rotatedAnnotation]}
 	// A missing or garbled time only starts the stage again.
 	r.since, _ = time.Parse(time.RFC3339, secret.Annotations[sinceAnnotation])
 

@@ -80,7 +80,7 @@ func (c *cluster) wantOnlyRootOtherThan(old *x509.Certificate) {
 }
 
 func (c *cluster) demandRotation(value string) {
-	c.editSecret(func(s *corev1.Secret) { s.Annotations[RotateAnnotation] = value })
+	c.editSecret(func(s *corev1.Secret) { s.Annotations[rotateAnnotation] = value })
 }
 
 func (c *cluster) wantStage(want string) {

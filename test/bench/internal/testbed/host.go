@@ -25,8 +25,8 @@ type Host struct {
 	closed chan struct{}
 }
 
-// NewHost returns a host that has only a loopback interface.
-func NewHost() (*Host, error) {
+// newHost returns a host that has only a loopback interface.
+func newHost() (*Host, error) {
 	h := &Host{calls: make(chan func()), closed: make(chan struct{})}
 	entered := make(chan error)
 	go h.serve(entered)

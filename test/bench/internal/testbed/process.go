@@ -58,14 +58,14 @@ func (p *Process) Kill() {
 func (p *Process) Err() error {
 	select {
 	case <-p.exited:
-		return fmt.Errorf("%s: %s", p.cmd.ProcessState, p.LastWords())
+		return fmt.Errorf("%s: %s", p.cmd.ProcessState, p.lastWords())
 	default:
 		return nil
 	}
 }
 
-// LastWords returns the end of the process's log.
-func (p *Process) LastWords() string {
+// lastWords returns the end of the process's log.
+func (p *Process) lastWords() string {
 	log, _ := os.ReadFile(p.log) // Nothing to show is an answer too.
 	return fmt.Sprintf("%s ends with:\n%s", filepath.Base(p.log), log[max(0, len(log)-1500):])
 }

@@ -137,9 +137,9 @@ func (s *Site) layLossyWire(ctx context.Context) error {
 }
 
 func (s *Site) newHost() (*Host, error) {
-	h, err := NewHost()
+	h, err := newHost()
 	if err == nil {
-		s.OnClose(h.Close)
+		s.onClose(h.Close)
 	}
 	return h, err
 }
@@ -148,7 +148,7 @@ func (s *Site) newHost() (*Host, error) {
 func (s *Site) Start(h *Host, name, program string, args ...string) (*Process, error) {
 	p, err := h.Start(filepath.Join(s.Dir, name+".log"), program, args...)
 	if err == nil {
-		s.OnClose(p.Kill)
+		s.onClose(p.Kill)
 	}
 	return p, err
 }
@@ -156,7 +156,7 @@ func (s *Site) Start(h *Host, name, program string, args ...string) (*Process, e
 // Serve calls handle, on a goroutine of its own, for each connection to a
 // listener that lasts until the site is closed.
 func (s *Site) Serve(l net.Listener, handle func(net.Conn)) {
-	s.OnClose(func() { _ = l.Close() })
+	s.onClose(func() { _ = l.Close() })
 	go func() {
 		for {
 			conn, err := l.Accept()
@@ -194,8 +194,8 @@ func (s *Site) Traffic() (int64, error) {
 	return in + out - ethernetHeader*(inPackets+outPackets), nil
 }
 
-// OnClose adds a step to Close. Steps run last first.
-func (s *Site) OnClose(step func()) { s.cleanup = append(s.cleanup, step) }
+// onClose adds a step to Close. Steps run last first.
+func (s *Site) onClose(step func()) { s.cleanup = append(s.cleanup, step) }
 
 // Close ends everything on the site. It leaves Dir.
 func (s *Site) Close() {
@@ -222,7 +222,7 @@ func Await(ctx context.Context, limit time.Duration, try func() error, needs ...
 		}
 		if Sleep(ctx, 20*time.Millisecond) != nil {
 			for _, p := range needs {
-				err = fmt.Errorf("%w\n%s", err, p.LastWords())
+				err = fmt.Errorf("%w\n%s", err, p.lastWords())
 			}
 			return errors.Join(ctx.Err(), err)
 		}
