@@ -1,5 +1,7 @@
 // Package oci writes single-layer container images from local files, with no
 // engine and no registry. The same files always give the same image.
+//
+// It serves Culvert's own builds and tests, and its API may change in any release.
 package oci
 
 import (

@@ -7,6 +7,8 @@
 //
 // No namespace has a link to the host's network. A lab ends with the process
 // that started it, however that ends, unless it was asked to be kept.
+//
+// It serves Culvert's own tests, and its API may change in any release.
 package lab
 
 import (

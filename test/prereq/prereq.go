@@ -1,5 +1,7 @@
 // Package prereq skips tests that the machine cannot run. With CULVERT_NO_SKIP
 // set, as in CI, such a test fails instead, so that no skip goes unseen.
+//
+// It serves Culvert's own tests, and its API may change in any release.
 package prereq
 
 import (
