@@ -38,7 +38,11 @@ type stream struct {
 // startKubectl runs kubectl until it ends or the test does.
 func startKubectl(t *testing.T, args ...string) *stream {
 	t.Helper()
-	cmd := cluster.Kubectl(t.Context(), args...)
+	return startStream(t, cluster.Kubectl(t.Context(), args...))
+}
+
+func startStream(t *testing.T, cmd *exec.Cmd) *stream {
+	t.Helper()
 	input, err := cmd.StdinPipe()
 	check(t, err)
 	output, sink, err := os.Pipe()

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"crypto/rand"
@@ -203,19 +202,7 @@ func testConnectPortsHaveOneDoor(t *testing.T) {
 // startPlugin runs it until the test ends, with its standard error among its output.
 func startPlugin(t *testing.T, args ...string) *stream {
 	t.Helper()
-	cmd := pluginCommand(t, args...)
-	input, err := cmd.StdinPipe()
-	check(t, err)
-	output, sink, err := os.Pipe()
-	check(t, err)
-	defer sink.Close()
-	cmd.Stdout, cmd.Stderr = sink, sink
-	check(t, cmd.Start())
-	t.Cleanup(func() {
-		cmd.Wait()
-		output.Close()
-	})
-	return &stream{cmd, input, output, bufio.NewReader(output)}
+	return startStream(t, pluginCommand(t, args...))
 }
 
 func testStatus(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -230,19 +231,7 @@ func watchRestarts(t *testing.T, old []*corev1.Pod) map[string]restartSpan {
 func decoyAt(t *testing.T, address netip.Addr) *atomic.Int64 {
 	t.Helper()
 	configure(t, cluster.Router(), fmt.Sprintf("address add %s dev lo", address), fmt.Sprintf("address delete %s/32 dev lo", address))
-	listener, err := cluster.Router().Listen("tcp", at(address, kubeletPort))
-	check(t, err)
-	t.Cleanup(func() { listener.Close() })
 	var callers atomic.Int64
-	go func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			callers.Add(1)
-			conn.Close()
-		}
-	}()
+	serve(t, cluster.Router(), at(address, kubeletPort), func(net.Conn) { callers.Add(1) })
 	return &callers
 }
