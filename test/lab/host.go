@@ -24,8 +24,8 @@ func (l *Lab) Host(name string) *Host { return &Host{Name: name, lab: l} }
 // ControlPlane returns the host of etcd and the apiserver.
 func (l *Lab) ControlPlane() *Host { return l.Host(Cloud1) }
 
-// Namespace returns the name that "ip netns" knows the host by.
-func (h *Host) Namespace() string { return h.lab.prefix() + "." + h.Name }
+// namespace returns the name that "ip netns" knows the host by.
+func (h *Host) namespace() string { return h.lab.prefix() + "." + h.Name }
 
 // Path returns a path in the host's folder.
 func (h *Host) Path(elem ...string) string {
@@ -40,7 +40,7 @@ func (h *Host) IPv6() netip.Addr { return h.record().IPv6 }
 
 // Command prepares a program to run on the host. The process started is the program itself.
 func (h *Host) Command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, "nsenter", append([]string{"--net=/run/netns/" + h.Namespace(), "--", program}, args...)...)
+	cmd := exec.CommandContext(ctx, "nsenter", append([]string{"--net=/run/netns/" + h.namespace(), "--", program}, args...)...)
 	cmd.Env = environment()
 	cmd.WaitDelay = time.Second
 	return cmd

@@ -14,10 +14,10 @@ import (
 	"github.com/vishvananda/netns"
 )
 
-// Do calls f on a thread inside the host. Sockets that f opens stay there;
+// do calls f on a thread inside the host. Sockets that f opens stay there;
 // goroutines that it starts are not inside.
-func (h *Host) Do(f func() error) error {
-	inside, err := netns.GetFromName(h.Namespace())
+func (h *Host) do(f func() error) error {
+	inside, err := netns.GetFromName(h.namespace())
 	if err != nil {
 		return fmt.Errorf("entering host %s: %w", h.Name, err)
 	}
@@ -52,7 +52,7 @@ func (h *Host) DialContext(ctx context.Context, network, address string) (conn n
 	if _, err := netip.ParseAddrPort(address); err != nil {
 		return nil, fmt.Errorf("dialing %s from %s: %w", address, h.Name, err)
 	}
-	err = h.Do(func() error {
+	err = h.do(func() error {
 		conn, err = new(net.Dialer).DialContext(ctx, network, address)
 		return err
 	})
@@ -61,7 +61,7 @@ func (h *Host) DialContext(ctx context.Context, network, address string) (conn n
 
 // Listen listens on the host.
 func (h *Host) Listen(network, address string) (l net.Listener, err error) {
-	err = h.Do(func() error {
+	err = h.do(func() error {
 		l, err = net.Listen(network, address)
 		return err
 	})
@@ -70,7 +70,7 @@ func (h *Host) Listen(network, address string) (l net.Listener, err error) {
 
 // ListenPacket listens for datagrams on the host.
 func (h *Host) ListenPacket(network, address string) (conn net.PacketConn, err error) {
-	err = h.Do(func() error {
+	err = h.do(func() error {
 		conn, err = net.ListenPacket(network, address)
 		return err
 	})
@@ -87,5 +87,5 @@ func (h *Host) Sysctl(name, value string) error {
 	if !filepath.IsLocal(name) {
 		return fmt.Errorf("%q is not a network setting", name)
 	}
-	return h.Do(func() error { return os.WriteFile(filepath.Join("/proc/sys/net", name), []byte(value), 0o644) })
+	return h.do(func() error { return os.WriteFile(filepath.Join("/proc/sys/net", name), []byte(value), 0o644) })
 }

@@ -18,7 +18,7 @@ func (n *Node) boot(ctx context.Context) error {
 	if err := n.writeMachineFiles(); err != nil {
 		return err
 	}
-	if err := n.Host.Start("boot", "sh", n.Path("boot.sh"), n.Name, n.Path(), n.Namespace()); err != nil {
+	if err := n.Host.Start("boot", "sh", n.Path("boot.sh"), n.Name, n.Path(), n.namespace()); err != nil {
 		return err
 	}
 	if err := Await(ctx, n.Name+" to boot", func(context.Context) error {

@@ -79,7 +79,7 @@ func (h *Host) create(ctx context.Context) error {
 	if err := os.Mkdir(h.Path("log"), 0o755); err != nil {
 		return err
 	}
-	if _, err := Output(exec.CommandContext(ctx, "ip", "netns", "add", h.Namespace())); err != nil {
+	if _, err := Output(exec.CommandContext(ctx, "ip", "netns", "add", h.namespace())); err != nil {
 		return err
 	}
 	// A new namespace may inherit the real host's settings.
@@ -114,7 +114,7 @@ func (l *Lab) AddHost(ctx context.Context, name string, network Network) (*Host,
 	// A MAC that follows from the address keeps neighbours' caches right when a number is used again.
 	port := h.routerPort()
 	if err := l.Router().IP(ctx,
-		fmt.Sprintf("link add %s type veth peer eth0 address 02:00:00:01:%02x:%02x netns %s", port, v4.As4()[0], number, h.Namespace()),
+		fmt.Sprintf("link add %s type veth peer eth0 address 02:00:00:01:%02x:%02x netns %s", port, v4.As4()[0], number, h.namespace()),
 		fmt.Sprintf("link set %s master %s up", port, network)); err != nil {
 		return nil, err
 	}

@@ -33,7 +33,7 @@ func (l *Lab) addSite(ctx context.Context, spec NodeSpec) error {
 	if spec.IPv6Only {
 		v4, gateway4 = netip.Addr{}, netip.Addr{}
 	}
-	cable := "link add lan0 type veth peer eth0 netns " + h.Namespace()
+	cable := "link add lan0 type veth peer eth0 netns " + h.namespace()
 	if err := nat.IP(ctx, append([]string{cable}, bringUp("lan0", gateway4, gateway6)...)...); err != nil {
 		return err
 	}
@@ -68,8 +68,8 @@ func (h *Host) Heal(ctx context.Context) error {
 	return h.NFT(ctx, "add table inet faults", "delete table inet faults")
 }
 
-// Forget drops every translation, as a router that restarts does.
-func (s Site) Forget(ctx context.Context) error {
+// forget drops every translation, as a router that restarts does.
+func (s Site) forget(ctx context.Context) error {
 	_, err := s.Run(ctx, "conntrack", "--flush")
 	return err
 }
@@ -91,7 +91,7 @@ func (s Site) Renumber(ctx context.Context) error {
 	if err := errors.Join(s.replaceAddress(ctx, v4), s.replaceAddress(ctx, v6)); err != nil {
 		return err
 	}
-	return s.Forget(ctx)
+	return s.forget(ctx)
 }
 
 // replaceAddress swaps the host's address for another of the same family and subnet.

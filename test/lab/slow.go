@@ -73,7 +73,7 @@ func (h *Host) openTUN(name string) (device *os.File, err error) {
 		return nil, err
 	}
 	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
-	err = h.Do(func() error {
+	err = h.do(func() error {
 		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return fmt.Errorf("a slow line needs /dev/net/tun: %w", err)
