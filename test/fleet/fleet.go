@@ -3,6 +3,8 @@
 //
 //	cloud-1 (apiserver) ─┬─ router ── sites: every agent, and what stands in for
 //	server-1, server-2 ──┘            the kubelets, behind 250 NAT addresses
+//
+// It serves Culvert's own tests, and its API may change in any release.
 package fleet
 
 import (

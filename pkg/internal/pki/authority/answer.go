@@ -123,7 +123,7 @@ func (d *desk) refuse(ctx context.Context, role pki.Role, request *csr, why *den
 func (d *desk) sign(ctx context.Context, request *csr, identity pki.Identity, key crypto.PublicKey) error {
 	signer, now := d.signer.Load(), time.Now()
 	if signer == nil || signer.validAt(now) != nil {
-		return nil //nolint:nilerr // The keeper reports it, and signWith brings the request back.
+		return nil // The keeper reports it, and signWith brings the request back.
 	}
 	lifetime := d.Lifetime
 	if seconds := request.Spec.ExpirationSeconds; seconds != nil {
