@@ -170,7 +170,7 @@ func TestServerIsReplaced(t *testing.T) {
 
 	replacePod(t, server, lab.Cloud1)
 	t.Logf("exec works %s after the new pod runs", eventually(t, "exec", func() error { return tryExec(t, lab.EdgeA) }))
-	for _, port := range []int{addressPort + 1, addressPort + 2} {
+	for _, port := range []int{addressPort - 1, addressPort - 2} {
 		upgrade(t, "--set", fmt.Sprintf("server.listen.address=%d", port))
 		check(t, tryExec(t, lab.EdgeA))
 		now := culvertRules(t, lab.Cloud1, "nft")

@@ -42,7 +42,7 @@ const (
 	ControlPlaneLabel = "node-role.kubernetes.io/control-plane"
 )
 
-// DefaultName names the lab that the demo, the tests and "make lab-up" share.
+// DefaultName names the lab that the tests and "make lab-up" share.
 const DefaultName = "lab"
 
 // ErrNotUp means that there is no running lab to attach to.
