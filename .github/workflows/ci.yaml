@@ -25,7 +25,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-go@v6
-        with: {go-version: stable}
+        with: {go-version: "1.26", check-latest: true}
       - run: make ${{ matrix.target }}
 
   # The lab needs a machine of its own, not a container.
@@ -39,7 +39,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-go@v6
-        with: {go-version: stable}
+        with: {go-version: "1.26", check-latest: true}
       - run: sudo --preserve-env=CULVERT_NO_SKIP env "PATH=$PATH" make ${{ matrix.target }}
 
   # Debian's mirrors offer every architecture's iptables; Ubuntu's main ones do not.
@@ -88,4 +88,6 @@ jobs:
         with: {name: release}
       - env:
           GH_TOKEN: ${{ github.token }}
-        run: gh release create "$GITHUB_REF_NAME" ./* --repo "$GITHUB_REPOSITORY" --verify-tag --generate-notes
+        run: >-
+          gh release create "$GITHUB_REF_NAME" ./* --repo "$GITHUB_REPOSITORY" --verify-tag --generate-notes
+          --prerelease=${{ contains(github.ref_name, '-') }}
