@@ -2,7 +2,7 @@ version: "2"
 
 run:
   build-tags: [e2e, long]
-  timeout: 15m
+  timeout: 45m # .ci/run gives it only what the tests leave of the processors.
 
 linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused

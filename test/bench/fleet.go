@@ -109,12 +109,13 @@ func (c *culvertFleet) start(ctx context.Context, o fleet.Options) (err error) {
 }
 
 // populate makes the server start with its Nodes in place, so that what their
-// list leaves behind counts as the agents' memory.
+// list leaves behind counts as the agents' memory. They have their condition
+// already, or the server would not be idle for minutes.
 func (c *culvertFleet) populate(ctx context.Context, count int) (err error) {
 	if err := c.server.Kill(ctx); err != nil {
 		return err
 	}
-	if c.nodes, err = c.AddNodes(ctx, count); err != nil {
+	if c.nodes, err = c.AddNodes(ctx, count, fleet.Connected()); err != nil {
 		return err
 	}
 	if err := c.server.Start(ctx); err != nil {

@@ -38,22 +38,28 @@ func Each(ctx context.Context, count int, do func(ctx context.Context, i int) er
 	return calls.Wait()
 }
 
+// Connected is the condition of a node that has been linked before.
+func Connected() corev1.NodeCondition {
+	return corev1.NodeCondition{Type: "CulvertConnected", Status: corev1.ConditionTrue, Reason: "Linked"}
+}
+
 // AddNodes creates the Nodes of count further edge nodes.
-func (r *Rig) AddNodes(ctx context.Context, count int) ([]Node, error) {
+func (r *Rig) AddNodes(ctx context.Context, count int, conditions ...corev1.NodeCondition) ([]Node, error) {
 	nodes, first := make([]Node, count), r.nodes
 	r.nodes += count
 	return nodes, Each(ctx, count, func(ctx context.Context, i int) (err error) {
 		number := first + i
 		address := netip.AddrFrom4([4]byte{100, 64, byte(number / 250), byte(number%250 + 1)})
-		nodes[i], err = r.AddNode(ctx, fmt.Sprintf("edge-%05d", number), address, lab.EdgeLabel, "true")
+		nodes[i], err = r.AddNode(ctx, fmt.Sprintf("edge-%05d", number), address, lab.EdgeLabel, "true", conditions...)
 		return err
 	})
 }
 
 // AddNode creates a Node with one label more than a kubelet gives it.
-func (r *Rig) AddNode(ctx context.Context, name string, address netip.Addr, label, value string) (Node, error) {
+func (r *Rig) AddNode(ctx context.Context, name string, address netip.Addr, label, value string, conditions ...corev1.NodeCondition) (Node, error) {
 	object := nodeObject(name, address)
 	object.Labels[label] = value
+	object.Status.Conditions = append(object.Status.Conditions, conditions...)
 	created, err := r.Client.CoreV1().Nodes().Create(ctx, object, metav1.CreateOptions{})
 	if err != nil {
 		return Node{}, err
