@@ -111,11 +111,15 @@ func plantInstallationFaults(t *testing.T) {
 		return err
 	}
 	undo(t, untaint)
+	// The servers change first: one that still approves by itself would approve the new agents' CSRs.
+	kubectl(t, "wait", "--for=delete", "pods", "--namespace", lab.Namespace, "--timeout=1m",
+		"--selector=app.kubernetes.io/component="+string(server), "--field-selector=spec.nodeName="+lab.Cloud2)
 	old := awaitPod(t, server, lab.Cloud1, running)
-	upgradeNoWait(t, "--set", "certificates.approval=manual,egress.enabled=true,agent.tolerations[0].key=other,agent.tolerations[0].operator=Exists",
-		"--set", fmt.Sprintf(`server.nodeSelector.kubernetes\.io/hostname=%s,ports.connect={%d}`, lab.Cloud1, shellPort))
+	serverValues := fmt.Sprintf(`certificates.approval=manual,egress.enabled=true,server.nodeSelector.kubernetes\.io/hostname=%s,ports.connect={%d}`, lab.Cloud1, shellPort)
+	upgradeNoWait(t, "--set", serverValues)
 	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
 	awaitPod(t, server, lab.Cloud1, func(pod *corev1.Pod) bool { return pod.UID != old.UID && running(pod) })
+	upgradeNoWait(t, "--set", serverValues, "--set", "agent.tolerations[0].key=other,agent.tolerations[0].operator=Exists")
 
 	// No server works now, so this is also the test of check while Culvert is down.
 	awaitCheck(t,
