@@ -259,7 +259,8 @@ func (s *Session) setTimer() {
 		return
 	}
 	s.timerAt = at
-	if s.timer == nil {
+	// A pending timer is replaced: resetting it makes the runtime scan the timers of all sessions.
+	if s.timer == nil || s.timer.Stop() {
 		s.timer = time.AfterFunc(at-s.now(), s.tick)
 	} else {
 		s.timer.Reset(at - s.now())
