@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
@@ -21,11 +22,23 @@ type footprint struct{ goroutines, descriptors, heap float64 }
 
 func measureFootprint(t *testing.T, c component, node string) footprint {
 	t.Helper()
-	for range 2 { // Pooled buffers outlive one collection.
-		_, err := status(c, node, "/debug/pprof/heap?gc=1")
-		check(t, err)
+	liveHeap(t, c, node) // Pooled buffers outlive one collection.
+	heap := liveHeap(t, c, node)
+	return footprint{metric(t, c, node, "go_goroutines"), metric(t, c, node, "process_open_fds"), heap}
+}
+
+// liveHeap collects garbage and reads the heap's size in one request. The heap's metric would
+// also count the megabyte that compressing a profile or a page of metrics leaves behind.
+func liveHeap(t *testing.T, c component, node string) float64 {
+	t.Helper()
+	profile, err := status(c, node, "/debug/pprof/heap?gc=1&debug=1")
+	check(t, err)
+	_, rest, _ := strings.Cut(profile, "\n# HeapAlloc = ")
+	var bytes float64
+	if _, err := fmt.Sscan(rest, &bytes); err != nil {
+		t.Fatalf("the %s's heap profile gives no HeapAlloc: %v", c, err)
 	}
-	return footprint{metric(t, c, node, "go_goroutines"), metric(t, c, node, "process_open_fds"), metric(t, c, node, "go_memstats_heap_alloc_bytes")}
+	return bytes
 }
 
 // near notices a goroutine or descriptor left by one in a thousand requests, or about 100 bytes left by each.
