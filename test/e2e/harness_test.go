@@ -40,17 +40,36 @@ func undo(t *testing.T, f func(ctx context.Context) error) {
 	explainFailure(t)
 }
 
-// explained holds the top-level tests whose failure already has its diagnostics.
-var explained sync.Map
+// These are keyed by top-level test.
+var (
+	explained  sync.Map // its failure already has its diagnostics
+	firstError sync.Map
+)
 
+func topLevel(t *testing.T) string {
+	top, _, _ := strings.Cut(t.Name(), "/")
+	return top
+}
+
+// explainFailure ends the diagnostics with the error, which the tail of a log would otherwise lack.
 func explainFailure(t *testing.T) {
 	t.Cleanup(func() {
-		if top, _, _ := strings.Cut(t.Name(), "/"); t.Failed() {
-			if _, done := explained.LoadOrStore(top, true); !done {
-				t.Log(diagnostics())
+		if !t.Failed() {
+			return
+		}
+		if _, done := explained.LoadOrStore(topLevel(t), true); !done {
+			t.Log(diagnostics())
+			if err, ok := firstError.Load(topLevel(t)); ok {
+				t.Logf("the error was: %.400s", err)
 			}
 		}
 	})
+}
+
+func fail(t *testing.T, err error) {
+	t.Helper()
+	firstError.LoadOrStore(topLevel(t), err)
+	t.Error(err)
 }
 
 func diagnostics() string {
@@ -78,7 +97,8 @@ func diagnostics() string {
 func check(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
-		t.Fatal(err)
+		fail(t, err)
+		t.FailNow()
 	}
 }
 
@@ -109,7 +129,7 @@ func inTime(t *testing.T, limit time.Duration, what string, took time.Duration) 
 	began := time.Now()
 	cluster.Kubectl(t.Context(), "get", "--raw", "/livez").Run()
 	if allowance := 2*time.Second + 5*time.Since(began); took > limit+allowance {
-		t.Errorf("%s took %s; the limit is %s, and %s was allowed for load", what, took, limit, allowance)
+		fail(t, fmt.Errorf("%s took %s; the limit is %s, and %s was allowed for load", what, took, limit, allowance))
 	}
 }
 
@@ -175,7 +195,7 @@ func reach(t *testing.T, nodes ...string) {
 	t.Helper()
 	for _, node := range nodes {
 		if err := errors.Join(tryExec(t, node), tryLogs(t, node)); err != nil {
-			t.Fatalf("reaching %s: %v", node, err)
+			check(t, fmt.Errorf("reaching %s: %w", node, err))
 		}
 	}
 }
