@@ -20,25 +20,30 @@ import (
 // A footprint is what a process holds after collecting its garbage.
 type footprint struct{ goroutines, descriptors, heap float64 }
 
+// measureFootprint reads profiles where a metric would count the measuring too: the goroutines
+// that gather a page of metrics, and the megabyte that compressing it leaves behind.
 func measureFootprint(t *testing.T, c component, node string) footprint {
 	t.Helper()
-	liveHeap(t, c, node) // Pooled buffers outlive one collection.
-	heap := liveHeap(t, c, node)
-	return footprint{metric(t, c, node, "go_goroutines"), metric(t, c, node, "process_open_fds"), heap}
+	liveHeap := func() float64 { return profileFigure(t, c, node, "heap?gc=1&debug=1", "\n# HeapAlloc = ") }
+	liveHeap() // Pooled buffers outlive one collection.
+	return footprint{
+		heap:        liveHeap(),
+		goroutines:  profileFigure(t, c, node, "goroutine?debug=1", "goroutine profile: total "),
+		descriptors: metric(t, c, node, "process_open_fds"),
+	}
 }
 
-// liveHeap collects garbage and reads the heap's size in one request. The heap's metric would
-// also count the megabyte that compressing a profile or a page of metrics leaves behind.
-func liveHeap(t *testing.T, c component, node string) float64 {
+// profileFigure returns the number that follows the label in a profile's text.
+func profileFigure(t *testing.T, c component, node, profile, label string) float64 {
 	t.Helper()
-	profile, err := status(c, node, "/debug/pprof/heap?gc=1&debug=1")
+	text, err := status(c, node, "/debug/pprof/"+profile)
 	check(t, err)
-	_, rest, _ := strings.Cut(profile, "\n# HeapAlloc = ")
-	var bytes float64
-	if _, err := fmt.Sscan(rest, &bytes); err != nil {
-		t.Fatalf("the %s's heap profile gives no HeapAlloc: %v", c, err)
+	_, rest, _ := strings.Cut(text, label)
+	var figure float64
+	if _, err := fmt.Sscan(rest, &figure); err != nil {
+		t.Fatalf("the %s's profile %s has no number after %q: %v", c, profile, label, err)
 	}
-	return bytes
+	return figure
 }
 
 // near notices a goroutine or descriptor left by one in a thousand requests, or about 100 bytes left by each.

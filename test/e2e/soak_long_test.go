@@ -191,10 +191,11 @@ func (s *soak) footprints() map[component]footprint {
 		}
 		return err
 	})
-	// The least of several samples leaves out a renewal or a probe that is under way.
+	// The least of several samples leaves out a renewal or a probe that is under way,
+	// and the connection buffers that a server holds for about 30 s after a fault.
 	least := map[component]footprint{}
 	for range 8 {
-		time.Sleep(time.Second)
+		time.Sleep(6 * time.Second)
 		for c, node := range survivors {
 			now := measureFootprint(s.T, c, node)
 			if was, ok := least[c]; ok {
