@@ -45,6 +45,8 @@ func TestRestrictedSites(t *testing.T) {
 	upgrade(t, "--set", "server.address={"+strings.Join(addresses, ",")+"}", "--set", "agent.apiServer="+at(cloud, lab.APIServerPort),
 		"--set-json", "agent.extraEnv="+string(environment), "--set", "agent.allowExternal=true")
 	awaitPublished(t, addresses...)
+	// An agent that started before the server may have linked to an address of the old list, and keeps a link that works.
+	renewAgents(t)
 	echo := holdExec(t, lab.EdgeA)
 	linkedThrough := func(t *testing.T, address string) {
 		t.Helper()
