@@ -110,6 +110,11 @@ func (l *liveness) speak(now time.Duration, unconfirmed bool) kind {
 		l.beatAt = min(l.beatAt, now)
 		return kindHeartbeat
 	}
+	return l.ping(now)
+}
+
+// ping records a ping, and returns the frame to send.
+func (l *liveness) ping(now time.Duration) kind {
 	l.expect(now)
 	l.pinged = true
 	return kindPing

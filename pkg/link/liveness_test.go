@@ -71,6 +71,23 @@ func TestSilentOutageOfAnIdleLink(t *testing.T) {
 	}
 }
 
+func TestAPingFindsOutWhetherAnIdlePeerIsThere(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, route := newPair(t), &path{rtt: 50 * time.Millisecond}
+		server := watch(&p.serverConfig)
+		p.overTLS(t, route)
+		p.server.Ping()
+		time.Sleep(time.Minute)
+		server.want(t, Connected)
+
+		route.drop(true)
+		start := time.Now()
+		p.server.Ping()
+		time.Sleep(2 * time.Second)
+		server.wantWithin(t, Doubted, start, minDoubt)
+	})
+}
+
 func TestOpensFailQuicklyInAnOutage(t *testing.T) {
 	for name, openFirst := range map[string]bool{"opened during it": false, "waiting for the far dial": true} {
 		t.Run(name, func(t *testing.T) {

@@ -96,6 +96,16 @@ func (s *Session) Notify(meta Meta) error {
 	return nil
 }
 
+// Ping asks the peer for a sign of life, and does not wait for it. Without one,
+// the session is Doubted in seconds, even if it is idle.
+func (s *Session) Ping() {
+	s.mu.Lock()
+	defer s.unlock()
+	if c := s.conn; c != nil && !c.live.pinged {
+		c.outbox = appendNumbers(c.outbox, c.live.ping(s.now()))
+	}
+}
+
 // PeerMeta returns what the peer passed to its latest Connect or Accept.
 func (s *Session) PeerMeta() Meta {
 	s.mu.Lock()

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/link"
@@ -50,31 +52,62 @@ func TestARelayEndsWithTheOwnersConnection(t *testing.T) {
 	r.await("the relay to end", func() bool { return !relay.mesh.Relaying() })
 }
 
-func TestACrashedAgentsStreamsEndWhenItsSuccessorLinksElsewhere(t *testing.T) {
-	r := newRig(t, "first", "second")
-	first, second := r.replicas[0], r.replicas[1]
-	socket, err := net.Dial("tcp", first.address.String())
-	if err != nil {
-		t.Fatal(err)
+// mutable loses what is written to it once muted, as a host that lost power would.
+type mutable struct {
+	net.Conn
+	muted atomic.Bool
+}
+
+func (m *mutable) Write(b []byte) (int, error) {
+	if m.muted.Load() {
+		return len(b), nil
 	}
-	defer socket.Close()
-	conn := tls.Client(socket, pki.ClientTLS(r.ca.Credentials(pki.Agent, "a", "uid-a"), ""))
-	session, err := link.Connect(t.Context(), conn, nil, nil, &link.Config{OnStream: func(_ *link.Session, stream *link.Stream) {
+	return m.Conn.Write(b)
+}
+
+// linkByHand links node a's agent with no tether, so that nothing resumes its
+// session, and with heartbeats too rare for the replica to miss them.
+func (r *rig) linkByHand(at *replica) *mutable {
+	socket, err := net.Dial("tcp", at.address.String())
+	if err != nil {
+		r.Fatal(err)
+	}
+	r.Cleanup(func() { socket.Close() })
+	line := &mutable{Conn: socket}
+	conn := tls.Client(line, pki.ClientTLS(r.ca.Credentials(pki.Agent, "a", "uid-a"), ""))
+	session, err := link.Connect(r.Context(), conn, nil, nil, &link.Config{Heartbeat: 10 * time.Minute, OnStream: func(_ *link.Session, stream *link.Stream) {
 		stream.Confirm()
 		io.WriteString(stream, "a")
 	}})
 	if err != nil {
-		t.Fatal(err)
+		r.Fatal(err)
 	}
-	defer session.Close(nil)
-	r.await("the agent to link", func() bool { return first.agents.Get("a") != nil })
-	path := r.open(first, "a", "a")
+	r.Cleanup(func() { session.Close(nil) })
+	r.await("the agent to link", func() bool { return at.agents.Get("a") != nil })
+	return line
+}
 
-	socket.Close()
-	r.await("the session to be suspended", func() bool { return first.agents.Get("a") == nil })
-	r.linkAgent("a", second)
-	_, err = path.Read(make([]byte, 1))
-	if why, ok := errors.AsType[*link.Error](err); !ok || why.Code != link.CodeReplaced {
-		t.Errorf("the stream ended with %v, want it replaced", err)
+func TestACrashedAgentsStreamsEndWhenItsSuccessorLinksElsewhere(t *testing.T) {
+	for name, crash := range map[string]func(*rig, *mutable){
+		"its connection closed": func(r *rig, line *mutable) {
+			line.Close()
+			r.await("the session to be suspended", func() bool { return r.replicas[0].agents.Get("a") == nil })
+		},
+		"it went silent": func(_ *rig, line *mutable) { line.muted.Store(true) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, "first", "second")
+			first, second := r.replicas[0], r.replicas[1]
+			line := r.linkByHand(first)
+			path := r.open(first, "a", "a")
+
+			crash(r, line)
+			r.linkAgent("a", second)
+			r.await("the old session to end", func() bool { return len(first.agents.Nodes()) == 0 })
+			_, err := path.Read(make([]byte, 1))
+			if why, ok := errors.AsType[*link.Error](err); !ok || why.Code != link.CodeReplaced {
+				t.Errorf("the stream ended with %v, want it replaced", err)
+			}
+		})
 	}
 }

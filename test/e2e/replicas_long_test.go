@@ -78,7 +78,7 @@ func testSilenceByName(t *testing.T) {
 func testSilenceBehindBalancer(t *testing.T) {
 	balancer := startBalancer(t, at(cluster.Host(lab.Cloud2).IPv4(), linkPort), at(cluster.Host(thirdCloud).IPv4(), linkPort)+" backup")
 	upgrade(t, "--set", fmt.Sprintf("agent.extraArgs={--server-address=ws://%s/}", at(balancer.IPv4(), 443)))
-	check(t, heldAt(lab.Cloud2, linkedEdges...))
+	awaitAllAt(t, lab.Cloud2)
 	survivesSilence(t, lab.Cloud2, lab.EdgeA)
 }
 
@@ -124,7 +124,7 @@ func testFloatingAddress(t *testing.T) {
 	undo(t, release)
 	offerAt(t, floating)
 	renewAgents(t)
-	check(t, onlyHeldAt(lab.Cloud2))
+	awaitAllAt(t, lab.Cloud2)
 	check(t, askAll(callers))
 	echo := holdExec(t, lab.EdgeA)
 
@@ -135,11 +135,11 @@ func testFloatingAddress(t *testing.T) {
 	inTime(t, 15*time.Second, "every node answering after the move", requests.answeredSince(t, moved))
 	requests.finish()
 	echo(t, 1<<16)
-	check(t, onlyHeldAt(lab.Cloud2)) // The sessions stay with their owner, through the address's new host.
+	awaitAllAt(t, lab.Cloud2) // The sessions stay with their owner, through the address's new host.
 
 	replacePod(t, server, lab.Cloud2)
 	awaitMesh(t)
-	check(t, onlyHeldAt(thirdCloud))
+	awaitAllAt(t, thirdCloud)
 	reach(t, lab.EdgeA)
 }
 

@@ -84,7 +84,7 @@ func awaitPublished(t *testing.T, want ...string) {
 	}
 }
 
-// awaitMesh waits until the three replicas are linked to each other, and serve every node.
+// awaitMesh waits until the three replicas are linked to each other, and serve every node over one link.
 func awaitMesh(t *testing.T) {
 	t.Helper()
 	awaitLinked(t)
@@ -95,8 +95,25 @@ func awaitMesh(t *testing.T) {
 				return fmt.Errorf("%s has %v other replicas (error: %v)", host, others, err) //nolint:errorlint // err may be nil
 			}
 		}
-		return askAll(callers)
+		return errors.Join(oneLinkEach(), askAll(callers))
 	})
+}
+
+// oneLinkEach fails while a replica still has the link of an agent whose goodbye
+// was lost. A request on a connection that the apiserver pooled there would fail.
+func oneLinkEach() error {
+	var total float64
+	for _, host := range replicaHosts {
+		links, err := tryMetric(server, host, "culvert_server_links")
+		if err != nil {
+			return err
+		}
+		total += links
+	}
+	if total != float64(len(linkedEdges)) {
+		return fmt.Errorf("the replicas hold %v links for %d agents", total, len(linkedEdges))
+	}
+	return nil
 }
 
 // linkHolders maps each linked node to the host of the replica that holds its link, as one replica sees it.
@@ -130,16 +147,10 @@ func heldAt(host string, nodes ...string) error {
 	return nil
 }
 
-// onlyHeldAt is heldAt for every node, if no other replica has a link either.
-func onlyHeldAt(host string) error {
-	for _, other := range hostsBut(host) {
-		if links, err := tryMetric(server, other, "culvert_server_links"); err != nil {
-			return err
-		} else if links != 0 {
-			return fmt.Errorf("%s holds %v links", other, links)
-		}
-	}
-	return heldAt(host, linkedEdges...)
+// awaitAllAt waits until every link is at one host, and no other replica has one.
+func awaitAllAt(t *testing.T, host string) {
+	t.Helper()
+	eventually(t, "every link to be at "+host, func() error { return errors.Join(heldAt(host, linkedEdges...), oneLinkEach()) })
 }
 
 // confine lets the nodes' agents reach the link port on one host only.
@@ -163,6 +174,7 @@ func renewAgents(t *testing.T) {
 // gatherAgents brings every link to the replica on one host, and leaves the agents free to go.
 func gatherAgents(t *testing.T, host string) {
 	t.Helper()
+	awaitMesh(t)
 	if heldAt(host, linkedEdges...) == nil {
 		return
 	}
@@ -172,7 +184,7 @@ func gatherAgents(t *testing.T, host string) {
 			fmt.Sprintf("tcp dport %d tcp flags syn reject with tcp reset", linkPort))
 	}
 	renewAgents(t)
-	eventually(t, "the agents to gather", func() error { return onlyHeldAt(host) })
+	awaitAllAt(t, host)
 	for _, node := range linkedEdges {
 		check(t, cluster.Site(node).Heal(t.Context()))
 	}

@@ -213,12 +213,15 @@ func (r *Registry) stalled(agent *Agent) {
 // Nobody will resume it, and callers' pooled connections would hang on it.
 func (r *Registry) RecheckMoved(node string) {
 	agent := r.held(node)
-	if agent == nil || r.options.LinkedElsewhere == nil || agent.Session.State() == link.Connected {
+	if agent == nil || r.options.LinkedElsewhere == nil || !r.options.LinkedElsewhere(node).After(agent.Since) {
 		return
 	}
-	if r.options.LinkedElsewhere(node).After(agent.Since) {
-		agent.Session.Close(&link.Error{Code: link.CodeReplaced, Message: "the agent has linked to another replica"})
+	if agent.Session.State() == link.Connected {
+		// The news may be old, or the agent be finishing its streams here. Silence brings us back.
+		agent.Session.Ping()
+		return
 	}
+	agent.Session.Close(&link.Error{Code: link.CodeReplaced, Message: "the agent has linked to another replica"})
 }
 
 // RecheckNodes ends the links of Nodes, and of members, that were deleted or replaced.
