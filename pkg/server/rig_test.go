@@ -72,10 +72,10 @@ func newIdentity(credentials pki.Credentials) *identity {
 	return i
 }
 
-func (i *identity) Current() *tls.Certificate { return i.credentials.Get().Current() }
-func (i *identity) Trust() *pki.Trust         { return i.credentials.Get().Trust() }
-func (i *identity) Waiting() error            { return nil }
-func (i *identity) Renew(string)              { i.renewals.Add(1) }
+func (i *identity) Current() *tls.Certificate      { return i.credentials.Get().Current() }
+func (i *identity) Trust() *pki.Trust              { return i.credentials.Get().Trust() }
+func (i *identity) Waiting() error                 { return nil }
+func (i *identity) Renew(*tls.Certificate, string) { i.renewals.Add(1) }
 
 func (i *identity) Changed() <-chan struct{} {
 	_, changed := i.credentials.Watch()

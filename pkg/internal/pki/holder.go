@@ -167,12 +167,13 @@ func (h *Holder) SetTrust(trust *Trust) {
 	h.nudge()
 }
 
-// Renew asks for a new certificate because a peer will not take this one. The
-// first call acts at once; while calls keep coming, renewals grow further apart.
-func (h *Holder) Renew(reason string) {
+// Renew asks for a new certificate because a peer refused one, unless that has
+// been replaced since. The first call acts at once; while calls keep coming,
+// renewals grow further apart.
+func (h *Holder) Renew(refused *tls.Certificate, reason string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.held == nil || !h.forced.at.IsZero() {
+	if h.held == nil || h.held != refused || !h.forced.at.IsZero() {
 		return
 	}
 	at := time.Now()

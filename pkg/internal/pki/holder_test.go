@@ -44,7 +44,7 @@ func TestOnePendingCSRHoweverLongItTakes(t *testing.T) {
 	withAPI(t, func(t *testing.T, a *api) {
 		a.behave(ignoring)
 		holder := a.agent()
-		holder.Renew("impatience")
+		holder.Renew(holder.Current(), "impatience")
 		pass(6 * time.Hour)
 
 		a.wantCSRs(1, 1)
@@ -154,7 +154,7 @@ func TestClockYearsBehind(t *testing.T) {
 			state, changed := readFile(t, dir, "agent.pem"), holder.Changed()
 
 			holder.SetTrust(a.ca.Trust())
-			holder.Renew("the server said so")
+			holder.Renew(holder.Current(), "the server said so")
 			pass(50 * time.Minute)
 			a.wantCSRs(1, 1)
 			pass(2 * time.Hour)
@@ -205,13 +205,13 @@ func TestRenewActsAtOnceButNotInAFlood(t *testing.T) {
 	withAPI(t, func(t *testing.T, a *api) {
 		holder := a.agent()
 		first := holder.Current()
-		holder.Renew("stale Node UID")
+		holder.Renew(holder.Current(), "stale Node UID")
 		pass(time.Second)
 		if holder.Current() == first {
 			t.Fatal("Renew brought no new certificate")
 		}
 		for range 3600 {
-			holder.Renew("still refused")
+			holder.Renew(holder.Current(), "still refused")
 			pass(time.Second)
 		}
 		a.wantCSRs(8, 12)
@@ -219,10 +219,22 @@ func TestRenewActsAtOnceButNotInAFlood(t *testing.T) {
 		pass(3 * time.Hour)
 		before := len(a.csrs())
 		for range 2 {
-			holder.Renew("a new cause")
+			holder.Renew(holder.Current(), "a new cause")
 			pass(7 * time.Second)
 		}
 		a.wantCSRs(before+2, before+2)
+	})
+}
+
+func TestALateRefusalOfAReplacedCertificateRenewsNothing(t *testing.T) {
+	withAPI(t, func(t *testing.T, a *api) {
+		holder := a.agent()
+		first := holder.Current()
+		for range 2 {
+			holder.Renew(first, "unknown CA")
+			pass(time.Minute)
+		}
+		a.wantCSRs(2, 2)
 	})
 }
 

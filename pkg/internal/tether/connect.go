@@ -178,7 +178,7 @@ func (t *Tether) handshake(ctx context.Context, to *dial, old *hold) (*hold, err
 	conn := tls.Client(link.Wire(to.conn), pki.ClientTLS(identity, owner))
 	if err := conn.HandshakeContext(ctx); err != nil {
 		_ = to.conn.Close()
-		return nil, t.explain(err)
+		return nil, t.explain(err, ours)
 	}
 	chain := conn.ConnectionState().PeerCertificates
 	config := t.options.Link
@@ -187,7 +187,7 @@ func (t *Tether) handshake(ctx context.Context, to *dial, old *hold) (*hold, err
 	maps.Copy(hello, t.options.Hello)
 	session, err := link.Connect(ctx, conn, previous, hello, &config)
 	if err != nil {
-		return nil, t.explain(err)
+		return nil, t.explain(err, ours)
 	}
 	return &hold{
 		session:  session,
@@ -201,7 +201,7 @@ func (t *Tether) handshake(ctx context.Context, to *dial, old *hold) (*hold, err
 
 // explain says what a failed handshake means, and asks for a new certificate
 // if the server turned ours down.
-func (t *Tether) explain(err error) error {
+func (t *Tether) explain(err error, ours *tls.Certificate) error {
 	var renew bool
 	if refused, ok := errors.AsType[*link.Error](err); ok {
 		renew = refused.Code == CodeStaleIdentity
@@ -209,7 +209,7 @@ func (t *Tether) explain(err error) error {
 		err, renew = pki.Explain(err)
 	}
 	if renew {
-		t.options.Identity.Renew(err.Error())
+		t.options.Identity.Renew(ours, err.Error())
 	}
 	return err
 }

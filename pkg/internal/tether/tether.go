@@ -33,7 +33,7 @@ type Identity interface {
 	pki.Credentials
 	Waiting() error
 	Changed() <-chan struct{}
-	Renew(reason string)
+	Renew(refused *tls.Certificate, reason string)
 }
 
 // AgentMaxRetry lets a fleet be back within a minute of an outage's end.
