@@ -42,7 +42,7 @@ type path struct {
 	ready, aborted   atomic.Bool
 	joining, closed  atomic.Bool
 	forwarded        atomic.Bool // set by a leg that picks its link as it dials
-	// calls holds the report back until Ready and Join have said how they went.
+	// calls holds the report back until Ready, Write and Join have said how they went.
 	calls sync.RWMutex
 
 	outcome string
@@ -60,6 +60,8 @@ func (p *path) Read(b []byte) (int, error) {
 }
 
 func (p *path) Write(b []byte) (int, error) {
+	p.calls.RLock()
+	defer p.calls.RUnlock()
 	n, err := p.leg.Write(b)
 	p.toNode.Add(int64(n))
 	return n, err

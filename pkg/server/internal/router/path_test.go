@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -113,5 +114,34 @@ func TestTheAuditLogShowsAResetAtADoorThatDoesNotJoin(t *testing.T) {
 		if line.Aborted != aborted {
 			t.Errorf("got %+v, want aborted to be %t", line, aborted)
 		}
+	}
+}
+
+// lateLeg's Write returns only after the leg has been closed, though its bytes went out.
+type lateLeg struct {
+	leg
+	sent, closed chan struct{}
+}
+
+func (l lateLeg) Write(b []byte) (int, error) {
+	close(l.sent)
+	<-l.closed
+	runtime.Gosched()
+	return len(b), nil
+}
+
+func (l lateLeg) Close() error { close(l.closed); return nil }
+func (l lateLeg) abort(string) {}
+
+func TestTheAuditLogCountsAWriteThatTheAnswerOvertook(t *testing.T) {
+	line := audited(t, func(r *Router) {
+		late := lateLeg{sent: make(chan struct{}), closed: make(chan struct{})}
+		p := &path{router: r, leg: late}
+		go io.WriteString(p, "body")
+		<-late.sent
+		p.Close()
+	})
+	if line.BytesToNode != int64(len("body")) {
+		t.Errorf("got %+v", line)
 	}
 }
