@@ -21,7 +21,7 @@ const otherAgentLabel = "culvert.dev/agent"
 
 func (f *facts) gatherAgents(ctx context.Context) (err error) {
 	if f.agentPods, err = f.culvert.AgentPods(ctx, f.only); err == nil {
-		f.complaints, err = f.culvert.Complaints(ctx, f.links)
+		f.complaints, err = f.culvert.Complaints(ctx, f.scope, f.links)
 	}
 	return err
 }
@@ -48,6 +48,9 @@ func (f *facts) judgeAgents(v *verdict) string {
 func (f *facts) judgeUnlinked(v *verdict, node *corev1.Node) {
 	pod, other := f.agentPods[node.Name], node.Labels[otherAgentLabel]
 	complaint, complained := f.complaints[node.Name]
+	if pod != nil && complaint.Time.Before(pod.CreationTimestamp.Time) { // An earlier agent said that.
+		complaint, complained = install.Complaint{}, false
+	}
 	says := fmt.Sprintf("%s ago it said: %s", duration.HumanDuration(max(f.now.Sub(complaint.Time), 0)), complaint.Message)
 	switch {
 	case slices.ContainsFunc(f.culvert.Flags.List("revoked-nodes"), func(name string) bool { return strings.EqualFold(name, node.Name) }):

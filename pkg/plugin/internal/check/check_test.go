@@ -153,6 +153,11 @@ func TestVerdicts(t *testing.T) {
 			f.complaints = map[string]install.Complaint{"shop": {Reason: overview.CannotDial, Time: f.now.Add(-time.Hour)}}
 			f.all[2].Status.Conditions[0].Status, f.all[2].Status.Conditions[0].LastTransitionTime.Time = corev1.ConditionUnknown, f.now
 		}, "failed NodeOffline shop"},
+		"a new agent, and its predecessor's report": {func(f *facts) {
+			unlink(f)
+			f.complaints = map[string]install.Complaint{"shop": {Reason: overview.CannotDial, Time: f.now.Add(-time.Hour)}}
+			f.agentPods["shop"].CreationTimestamp.Time = f.now
+		}, "failed AgentSilent shop"},
 		"an agent that says nothing": {unlink, "failed AgentSilent shop"},
 		"an agent outside a pod":     {func(f *facts) { f.agentPods = nil }, ""},
 		"a revoked node": {func(f *facts) {

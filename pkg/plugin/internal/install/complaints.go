@@ -7,6 +7,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/plugin/internal/api"
 )
@@ -17,16 +18,29 @@ type Complaint struct {
 	Time            time.Time
 }
 
-// Complaints returns each node's complaint, unless its agent has linked since.
-func (i *Installation) Complaints(ctx context.Context, links map[string]overview.Link) (map[string]Complaint, error) {
+// Complaints returns the complaint of each of the nodes, unless its agent has linked since.
+func (i *Installation) Complaints(ctx context.Context, of []*corev1.Node, links map[string]overview.Link) (map[string]Complaint, error) {
+	linkedAt := map[string]time.Time{}
+	for _, node := range of {
+		linkedAt[node.Name] = lastLinked(node, links[node.Name])
+	}
 	complaints := map[string]Complaint{}
 	err := i.client.Events(metav1.NamespaceDefault).Each(ctx, api.Selection{Fields: "source=" + overview.AgentSource}, func(event *corev1.Event) {
 		node, written := event.InvolvedObject.Name, writeTime(event)
-		if event.Name == overview.ComplaintName(node) && written.After(links[node].LastHandshake) {
+		if linked, wanted := linkedAt[node]; wanted && event.Name == overview.ComplaintName(node) && written.After(linked) {
 			complaints[node] = Complaint{event.Reason, event.Message, written}
 		}
 	})
 	return complaints, err
+}
+
+// lastLinked also asks the Node, since a server that restarts forgets its handshakes.
+func lastLinked(node *corev1.Node, link overview.Link) time.Time {
+	condition := nodes.Condition(node, nodes.Connected)
+	if condition.Status == corev1.ConditionTrue && condition.LastTransitionTime.After(link.LastHandshake) {
+		return condition.LastTransitionTime.Time
+	}
+	return link.LastHandshake
 }
 
 // writeTime prefers the apiserver's clock, since the agent's may be the very fault.

@@ -110,7 +110,7 @@ func (v *View) rows(ctx context.Context, selected []*corev1.Node) ([]row, error)
 		rows[i] = describe(node, v.Culvert.Edge, links)
 	}
 	if slices.ContainsFunc(rows, func(r row) bool { return r.Link == down }) {
-		complaints, err := v.Culvert.Complaints(ctx, links)
+		complaints, err := v.Culvert.Complaints(ctx, selected, links)
 		if err != nil {
 			problems = append(problems, err)
 		}
