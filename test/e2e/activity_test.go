@@ -145,14 +145,23 @@ type workbench struct {
 	pod, folder string
 }
 
+// lingeringTar ends only when its file has arrived. Kubernetes can lose the last
+// output of a command that ends sooner, with or without a tunnel; see docs/outages.md.
+const lingeringTar = `#!/bin/sh
+/bin/tar "$@" || exit
+[ "$1" != cf ] || until [ "$(stat -c %s "$3")" = "$(stat -c %s "$3-down" 2>/dev/null)" ]; do sleep 0.1; done
+`
+
 func newWorkbench(t *testing.T, node string) workbench {
 	t.Helper()
 	folder, err := os.MkdirTemp(cluster.Host(node).Path(), "workbench-")
 	check(t, err)
 	undo(t, func(context.Context) error { return os.RemoveAll(folder) })
+	check(t, os.WriteFile(filepath.Join(folder, "tar"), []byte(lingeringTar), 0o755))
 	pod := lab.BusyboxPod(filepath.Base(folder), node, "sh", "-c", `while echo $((i+=1)); do sleep 0.25; done`)
 	pod.Spec.Volumes = []corev1.Volume{{Name: "shared", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: folder}}}}
 	pod.Spec.Containers[0].VolumeMounts = []corev1.VolumeMount{{Name: "shared", MountPath: "/shared"}}
+	pod.Spec.Containers[0].Env = []corev1.EnvVar{{Name: "PATH", Value: "/shared:/bin"}}
 	runPod(t, pod)
 	return workbench{pod.Name, folder}
 }
