@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -81,8 +82,14 @@ func (c *hostCaller) dial(ctx context.Context, network, _ string) (conn net.Conn
 	return cluster.Host(c.from).DialContext(ctx, network, at(address, kubeletPort))
 }
 
+var lookups atomic.Uint32
+
+// resolve asks once, and so takes ports in turn: the kernel sends a query from a
+// port that was used lately to the same replica as then, even if that has stopped.
 func (c *hostCaller) resolve(ctx context.Context) (netip.Addr, error) {
-	conn, err := cluster.Host(c.from).DialContext(ctx, "udp", at(c.nameserver, 53))
+	const firstPort, ports = 20000, 10000 // below the node ports and the kernel's own
+	local := &net.UDPAddr{Port: firstPort + int(lookups.Add(1)%ports)}
+	conn, err := cluster.Host(c.from).DialFrom(ctx, local, "udp", at(c.nameserver, 53))
 	if err != nil {
 		return netip.Addr{}, err
 	}

@@ -102,13 +102,12 @@ func check(t *testing.T, err error) {
 	}
 }
 
-// eventually waits until f returns nil, and returns how long that took.
+// eventually waits until f returns nil, and returns how long that took. It is patient:
+// after restarts of the apiserver, Kubernetes' own controllers back off for up to a minute.
 func eventually(t *testing.T, what string, f func() error) time.Duration {
 	t.Helper()
 	began := time.Now()
-	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
-	defer cancel()
-	check(t, lab.Await(ctx, what, func(context.Context) error { return f() }))
+	check(t, lab.Await(t.Context(), what, func(context.Context) error { return f() }))
 	return time.Since(began)
 }
 

@@ -65,11 +65,13 @@ func testDeployment(t *testing.T) {
 			return nil
 		})
 	}
+	eventually(t, "nothing to be intercepted", func() error { return noTrace(t, lab.Cloud1) })
+	for _, node := range linkedEdges {
+		awaitLog(t, agent, node, fmt.Sprintf(`:%d" replica=`, nodePort))
+	}
 
 	// Each host's scraper comes to the replica beside it, so both serve every node.
 	scrapers := slices.DeleteFunc(hostCallers(t, hosts...), func(c *hostCaller) bool { return !c.byName() })
 	eventually(t, "scrapes by name", func() error { return scrapeAll(scrapers) })
 	check(t, scrapeAll(scrapers))
-	awaitLog(t, agent, lab.EdgeA, fmt.Sprintf(`:%d" replica=`, nodePort))
-	eventually(t, "nothing to be intercepted", func() error { return noTrace(t, lab.Cloud1) })
 }

@@ -34,19 +34,28 @@ func tallyAt(port uint16) tally {
 	return doorLimits
 }
 
+// mark returns a function that waits for so many refusals from now.
+func (y tally) mark(t *testing.T) (awaitRise func(refusals float64)) {
+	count := func() float64 { return metric(t, server, lab.Cloud1, y.metric, y.label) }
+	counted := count()
+	return func(refusals float64) {
+		t.Helper()
+		eventually(t, "the metric", func() error {
+			if rise := count() - counted; rise < refusals {
+				return fmt.Errorf("%s{%s} rose by %v, want %v", y.metric, y.label, rise, refusals)
+			}
+			return nil
+		})
+	}
+}
+
 // expect checks that provoke adds at least so many refusals to the metric, and
 // that the log names each of the limits, though not for each refusal.
 func (y tally) expect(t *testing.T, refusals float64, provoke func(), limits ...string) {
 	t.Helper()
-	count := func() float64 { return metric(t, server, lab.Cloud1, y.metric, y.label) }
-	counted, logged, began := count(), len(podLog(t, server, lab.Cloud1)), time.Now()
+	awaitRise, logged, began := y.mark(t), len(podLog(t, server, lab.Cloud1)), time.Now()
 	provoke()
-	eventually(t, "the metric", func() error {
-		if rise := count() - counted; rise < refusals {
-			return fmt.Errorf("%s{%s} rose by %v, want %v", y.metric, y.label, rise, refusals)
-		}
-		return nil
-	})
+	awaitRise(refusals)
 	for _, limit := range limits {
 		var lines int
 		eventually(t, "the log line", func() error {
@@ -75,11 +84,13 @@ func testPendingLimits(t *testing.T, port uint16, first, second *lab.Host) {
 		var silent []net.Conn
 		var answers []string
 		for _, from := range []*lab.Host{first, second} {
+			awaitRise := tallyAt(port).mark(t)
 			for range fewPendingPerSource + extra {
 				if conn := dialServer(t, from, port); conn != nil {
 					silent = append(silent, conn)
 				}
 			}
+			awaitRise(extra) // The probe could else overtake them, and get in.
 			answers = append(answers, answerTo(t, from, port, probeRequest))
 		}
 		inTime(t, time.Second, "the refusals", time.Since(began))

@@ -140,7 +140,9 @@ func clientFor(t *testing.T, kubeconfig string) kubernetes.Interface {
 // storedPair reads a file of the state directory.
 func storedPair(t *testing.T, path string) tls.Certificate {
 	t.Helper()
-	pair, err := tls.LoadX509KeyPair(path, path)
+	text, err := os.ReadFile(path) // Once, as a renewal may replace it.
+	check(t, err)
+	pair, err := tls.X509KeyPair(text, text)
 	check(t, err)
 	return pair
 }

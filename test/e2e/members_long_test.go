@@ -103,7 +103,17 @@ func (s *shop) testJoining(t *testing.T) {
 	if names, err := pendingCSRs(t.Context(), memberSigner); err != nil || len(names) != 1 {
 		t.Errorf("two agents should wait for one CSR, not for %v (error: %v)", names, err)
 	}
-	approveUntil(t, memberSigner, memberIs(t, shopName, "2 True/Linked True/Ready"))
+	approveUntil(t, memberSigner, func() error {
+		// The first two agents share the certificate, and serve until the rollout ends them.
+		all, err := s.Client.CoreV1().Pods(memberNamespace).List(t.Context(), metav1.ListOptions{})
+		if err != nil {
+			return err
+		}
+		if len(all.Items) != 2 || !lab.PodReady(&all.Items[0]) || !lab.PodReady(&all.Items[1]) {
+			return fmt.Errorf("there are %d agents, want two that are ready", len(all.Items))
+		}
+		return memberIs(t, shopName, "2 True/Linked True/Ready")()
+	})
 
 	status, err := statusOfMember(t.Context(), shopName)
 	check(t, err)
@@ -114,9 +124,10 @@ func (s *shop) testJoining(t *testing.T) {
 	if status.ClusterID != id || status.CertificateAuthority != ca || status.KubernetesVersion != version.GitVersion {
 		t.Errorf("the status is %+v, want ID %s, version %s and the CA\n%s", status, id, version.GitVersion, ca)
 	}
-	table := kubectl(t, "get", "memberclusters", "-l", "region=north", "-o", "wide")
-	t.Log(table)
-	check(t, contains(strings.Join(strings.Fields(table), " "), fmt.Sprintf("%s True True 2 %s Linked %s", shopName, version.GitVersion, id)))
+	eventually(t, "the table", func() error {
+		table := kubectl(t, "get", "memberclusters", "-l", "region=north", "-o", "wide")
+		return contains(strings.Join(strings.Fields(table), " "), fmt.Sprintf("%s True True 2 %s Linked %s", shopName, version.GitVersion, id))
+	})
 }
 
 // testReach needs the chart that testStockTools installed.

@@ -147,7 +147,9 @@ func TestLongFromYurtTunnel(t *testing.T) {
 		tunnel, err := netip.ParseAddr(strings.TrimSpace(kubectl(t, "get", "service/culvert", "--namespace", namespace, "--output=jsonpath={.spec.clusterIP}")))
 		check(t, err)
 		awaitNodeNames(t, startCoreDNS(t, "hosts /etc/edge/tunnel-nodes {\nreload 300ms\nfallthrough\n}", namespace, records, "/etc/edge"), tunnel)
-		check(t, askKubelet(t, cluster.Host(lab.Cloud2), tunnel, lab.EdgeC, lab.EdgeC))
+		eventually(t, "cloud-2's kube-proxy to know the Service", func() error {
+			return askKubelet(t, cluster.Host(lab.Cloud2), tunnel, lab.EdgeC, lab.EdgeC)
+		})
 	})
 	t.Run("its rules are reported and kept", func(t *testing.T) {
 		logged(t, server, "TUNNEL-PORT")

@@ -133,7 +133,7 @@ func plantInstallationFaults(t *testing.T) {
 	eventually(t, "check's own commands to get every agent linked", func() error {
 		report, err := tryCheck(t)
 		for _, f := range report.Findings {
-			if f.Reason == "CSRPending" {
+			if strings.HasPrefix(f.Fix, "kubectl certificate approve ") {
 				kubectl(t, strings.Fields(f.Fix)[1:]...)
 			}
 		}

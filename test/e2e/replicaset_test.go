@@ -147,10 +147,12 @@ func heldAt(host string, nodes ...string) error {
 	return nil
 }
 
-// awaitAllAt waits until every link is at one host, and no other replica has one.
+// allAt returns nil if every link is at one host, and no other replica has one.
+func allAt(host string) error { return errors.Join(heldAt(host, linkedEdges...), oneLinkEach()) }
+
 func awaitAllAt(t *testing.T, host string) {
 	t.Helper()
-	eventually(t, "every link to be at "+host, func() error { return errors.Join(heldAt(host, linkedEdges...), oneLinkEach()) })
+	eventually(t, "every link to be at "+host, func() error { return allAt(host) })
 }
 
 // confine lets the nodes' agents reach the link port on one host only.
@@ -174,8 +176,7 @@ func renewAgents(t *testing.T) {
 // gatherAgents brings every link to the replica on one host, and leaves the agents free to go.
 func gatherAgents(t *testing.T, host string) {
 	t.Helper()
-	awaitMesh(t)
-	if heldAt(host, linkedEdges...) == nil {
+	if allAt(host) == nil {
 		return
 	}
 	for _, node := range linkedEdges { // Unlike confine, this lets the old agents say goodbye.

@@ -108,9 +108,12 @@ func testStuckStreamsDelayNoOther(t *testing.T, node string) {
 	})
 	t.Logf("sockets and the link hold %d KiB for the stalled reader", source.endless.Load()>>10-32<<10)
 	for side, on := range map[component]string{server: lab.Cloud1, agent: node} {
-		if heap := metric(t, side, on, "go_memstats_heap_inuse_bytes"); heap > 64<<20 {
-			t.Errorf("with one stalled reader, the %s has a heap of %.0f bytes", side, heap)
-		}
+		eventually(t, "a small heap beside a stalled reader", func() error { // Other tests' copies pass through the server too.
+			if heap := metric(t, side, on, "go_memstats_heap_inuse_bytes"); heap > 64<<20 {
+				return fmt.Errorf("the %s has %.0f bytes", side, heap)
+			}
+			return nil
+		})
 	}
 
 	began, hanging := time.Now(), make(chan error, 1)

@@ -83,6 +83,7 @@ type call struct {
 	RequestReceivedTimestamp time.Time
 	User, ImpersonatedUser   struct{ Username string }
 	ObjectRef                struct{ Resource, Name string }
+	ResponseStatus           struct{ Code int }
 }
 
 func (c call) String() string { return c.Verb + " " + c.ObjectRef.Resource + " " + c.ObjectRef.Name }

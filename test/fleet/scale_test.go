@@ -4,6 +4,7 @@ package fleet_test
 
 import (
 	"context"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -76,7 +77,7 @@ func TestLongThousandAgents(t *testing.T) {
 			if written[call.ObjectRef.Name] {
 				t.Fatalf("the restart had the condition of %s written again", call.ObjectRef.Name)
 			}
-			written[call.ObjectRef.Name] = true
+			written[call.ObjectRef.Name] = call.ResponseStatus.Code == http.StatusOK // The kill may cut one off.
 		}
 		for _, call := range c.calls(t, killed, fleet.AgentUser) {
 			if call.String() != "get configmaps culvert-info" {

@@ -108,17 +108,7 @@ func (s *Server) Start(ctx context.Context) error {
 }
 
 // Kill ends the server with SIGKILL, and waits until its ports are free.
-func (s *Server) Kill(ctx context.Context) error {
-	if err := s.Host.Stop(ctx, daemon); err != nil {
-		return err
-	}
-	return lab.Await(ctx, s.Host.Name+" to end", func(context.Context) error {
-		if !s.gone() {
-			return errors.New("its last thread is still closing sockets")
-		}
-		return nil
-	})
-}
+func (s *Server) Kill(ctx context.Context) error { return s.Host.Stop(ctx, daemon) }
 
 // gone reports whether the process has been reaped.
 func (s *Server) gone() bool {

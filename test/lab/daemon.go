@@ -91,10 +91,11 @@ func stat(pid int) []string {
 
 const gone = "gone"
 
-// startTime tells a process from a later one with its PID, or returns gone.
+// startTime tells a process from a later one with its PID, or returns gone. A
+// zombie is not gone while another of its threads may still hold its sockets.
 func startTime(pid int) string {
-	const state, started = 0, 19
-	if fields := stat(pid); len(fields) > started && fields[state] != "Z" {
+	const state, threads, started = 0, 17, 19
+	if fields := stat(pid); len(fields) > started && (fields[state] != "Z" || fields[threads] != "1") {
 		return fields[started]
 	}
 	return gone

@@ -48,12 +48,17 @@ func visit(inside netns.NsHandle, f func() error) error {
 
 // DialContext dials from the host. The address must be an IP literal, since a
 // name would be looked up outside the lab.
-func (h *Host) DialContext(ctx context.Context, network, address string) (conn net.Conn, err error) {
+func (h *Host) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	return h.DialFrom(ctx, nil, network, address)
+}
+
+// DialFrom is DialContext from a local address, unless that is nil.
+func (h *Host) DialFrom(ctx context.Context, local net.Addr, network, address string) (conn net.Conn, err error) {
 	if _, err := netip.ParseAddrPort(address); err != nil {
 		return nil, fmt.Errorf("dialing %s from %s: %w", address, h.Name, err)
 	}
 	err = h.do(func() error {
-		conn, err = new(net.Dialer).DialContext(ctx, network, address)
+		conn, err = (&net.Dialer{LocalAddr: local}).DialContext(ctx, network, address)
 		return err
 	})
 	return conn, err
