@@ -154,7 +154,7 @@ func TestClockYearsBehind(t *testing.T) {
 			state, changed := readFile(t, dir, "agent.pem"), holder.Changed()
 
 			holder.SetTrust(a.ca.Trust())
-			holder.Renew(holder.Current(), "the server said so")
+			holder.Renew(holder.Held(), "the server said so")
 			pass(50 * time.Minute)
 			a.wantCSRs(1, 1)
 			pass(2 * time.Hour)
