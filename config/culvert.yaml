@@ -35,6 +35,26 @@ metadata:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
+  name: culvert-connect
+  namespace: "culvert-system"
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: culvert-status
+  namespace: "culvert-system"
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
   name: culvert-server
   namespace: "culvert-system"
   labels:
@@ -68,6 +88,58 @@ rules:
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
     verbs: [create, get, watch]
+---
+# The server asks the apiserver whose a caller's token is, and what that account may use.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: culvert-server-reviews
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: server
+rules:
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: culvert-node-ports
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+rules:
+  - apiGroups: [culvert.dev]
+    resources: [node-ports]
+    verbs: [use]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: culvert-connect
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+rules:
+  - apiGroups: [culvert.dev]
+    resources: [connect]
+    verbs: [use]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: culvert-status
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+rules:
+  - apiGroups: [culvert.dev]
+    resources: [status]
+    verbs: [use]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -111,6 +183,54 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: culvert-agent
+    namespace: "culvert-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: culvert-server-reviews
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: server
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: culvert-server-reviews
+subjects:
+  - kind: ServiceAccount
+    name: culvert-server
+    namespace: "culvert-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: culvert-connect
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: culvert-connect
+subjects:
+  - kind: ServiceAccount
+    name: culvert-connect
+    namespace: "culvert-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: culvert-status
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: caller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: culvert-status
+subjects:
+  - kind: ServiceAccount
+    name: culvert-status
     namespace: "culvert-system"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -341,6 +461,10 @@ spec:
       protocol: TCP
       port: 10250
       targetPort: 10263
+    - name: proxy
+      protocol: TCP
+      port: 10293
+      targetPort: 10293
 ---
 # Agents dial this Service, and replicas find each other among its endpoints.
 apiVersion: v1
@@ -587,6 +711,7 @@ spec:
             - "--kubelet-port=10250"
             - "--link-port=10262"
             - "--loopback-port=10291"
+            - "--max-connections-per-source=1024"
             - "--max-csrs-per-node=10"
             - "--max-handshake-rate=500"
             - "--max-header-bytes=65536"
@@ -599,6 +724,7 @@ spec:
             - "--node-condition=true"
             - "--own-ca=false"
             - "--ports-dir=/etc/culvert/ports"
+            - "--proxy-port=10293"
             - "--tls-ports-from=10300"
           env:
             - name: NODE_NAME

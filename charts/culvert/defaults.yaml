@@ -22,6 +22,7 @@ server:
     link: 10262
     name: 10263
     http: 10264
+    proxy: 10293
     metrics: 10265
     loopback: 10291
     members: 10292
@@ -117,11 +118,13 @@ allowedSources:
   metrics: []
   connect: []
   members: []
+  proxy: []
 limits:
   handshakeTimeout: 10s
   handshakesPerSecond: 500
   pending: 4096
   pendingPerSource: 1024
+  connectionsPerSource: 1024
   streamsPerLink: 1024
   headerBytes: 65536
   csrsPerNodePerMinute: 10

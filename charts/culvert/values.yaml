@@ -51,6 +51,7 @@ server:
     link: 10262 # agents and other replicas
     name: 10263 # the kubelet, by name
     http: 10264 # plain HTTP, by name
+    proxy: 10293 # an HTTP proxy for callers with a token
     metrics: 10265 # /metrics, /healthz, /readyz, /links, /replica
     loopback: 10291 # kubectl culvert connect, on 127.0.0.1 only
     members: 10292 # only with members.enabled
@@ -209,10 +210,12 @@ ports:
   # instead, such as yurt-tunnel-server-cfg.
   existingConfigMap: ""
 
-# Who may call the server, as CIDRs or addresses. The servers' own hosts always
-# may. The link port is open to all, since it demands a client certificate.
+# Who may call the server, as CIDRs or addresses. Its own host always may, and so
+# may callers with a token, at the proxy. The link port is open to all, since it
+# demands a client certificate.
 allowedSources:
-  # Empty: the private ranges, and 100.64.0.0/10.
+  # These reach every listed port of nodes, and members' Services. Empty: none do, and the private
+  # ranges and 100.64.0.0/10 reach only kubelets, members' apiservers, DNS and metrics.
   default: []
   # Each replaces the default for the port of that name in server.listen.
   address: []
@@ -222,6 +225,8 @@ allowedSources:
   metrics: []
   connect: []
   members: []
+  # Who may show a token at the proxy. Empty: the private ranges, and the default.
+  proxy: []
 
 limits:
   # Time for a new connection to say what it wants.
@@ -231,7 +236,10 @@ limits:
   pending: 4096
   # The same for one source address, which a whole site may share.
   pendingPerSource: 1024
-  streamsPerLink: 1024 # open at once to one agent
+  # All connections of one source, which gets 8 more for each node and member.
+  connectionsPerSource: 1024
+  # Open at once to one agent. A source may hold a third, and a quarter is kept for the server's own host.
+  streamsPerLink: 1024
   headerBytes: 65536 # the largest HTTP header
   csrsPerNodePerMinute: 10
 

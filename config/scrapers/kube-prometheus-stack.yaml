@@ -43,5 +43,10 @@ prometheus:
 prometheus-node-exporter:
   prometheus:
     monitor:
+      proxyUrl: http://culvert.culvert-system.svc:10293
+      # The Secret of token.yaml. The proxy ignores the user's name.
+      basicAuth:
+        username: {name: culvert-scraper, key: namespace}
+        password: {name: culvert-scraper, key: token}
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: __address__, replacement: "$1:9100"}

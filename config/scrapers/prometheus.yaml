@@ -1,4 +1,5 @@
-# Scrapes every node by name; see docs/scrapers.md. Prometheus's pod must resolve through culvert-dns.
+# Scrapes every node by name; see docs/scrapers.md. Prometheus's pod must resolve through
+# culvert-dns, and mount the Secret of token.yaml at /var/run/secrets/culvert.
 scrape_configs:
   - job_name: kubelet
     kubernetes_sd_configs: &nodes
@@ -20,15 +21,20 @@ scrape_configs:
     tls_config: *cluster-ca
     relabel_configs: *kubelet
 
-  # An exporter on a port in ports.http.
+  # An exporter on a port in ports.http. The proxy takes the token, and does not pass it on.
   - job_name: node-exporter
     kubernetes_sd_configs: *nodes
+    proxy_url: &proxy http://culvert.culvert-system.svc:10293
+    authorization: &culvert-token
+      credentials_file: /var/run/secrets/culvert/token
     relabel_configs:
       - {source_labels: [__meta_kubernetes_node_name], target_label: __address__, replacement: "$1:9100"}
 
   # An exporter on a port in ports.https. Give the CA of its certificate.
+  # The proxy cannot see into TLS, so here the token goes in its URL.
   - job_name: tls-exporter
     kubernetes_sd_configs: *nodes
+    proxy_url: http://scraper:CULVERT_TOKEN@culvert.culvert-system.svc:10293
     scheme: https
     tls_config: *cluster-ca
     relabel_configs:
@@ -40,5 +46,7 @@ scrape_configs:
       - role: node
         selectors:
           - {role: node, label: openyurt.io/is-edge-worker=true}
+    proxy_url: *proxy
+    authorization: *culvert-token
     relabel_configs:
       - {source_labels: [__meta_kubernetes_node_name], target_label: __address__, replacement: "$1:10249"}

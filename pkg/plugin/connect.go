@@ -15,7 +15,8 @@ func (p *plugin) connectCommand() *cobra.Command {
 		Short: "Join standard input and output to a node's port",
 		Long: `Join standard input and output to a node's port, until the node closes it.
 The port must be in the chart's ports.connect, or listed for other callers.
-It needs the right to port-forward to the server's pods.`,
+It needs the rights to port-forward to the server's pods, and to create
+tokens of ServiceAccount culvert-connect.`,
 		Example: `  # Log in to a node behind NAT, with 22 in ports.connect
   ssh -o ProxyCommand='kubectl culvert connect %h %p' admin@edge-1
 

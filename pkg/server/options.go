@@ -41,18 +41,18 @@ type options struct {
 	edgeSelectors []string
 	foreign       *daemon.ForeignFlags
 
-	bindAddress                              string
-	link, address, name, http, metrics, dns  port
-	firstTLSPort                             uint16
-	allowed                                  *daemon.List[netip.Prefix]
-	connect, konnectivity, loopback, members port
-	egress                                   egressOptions
-	stock                                    stockOptions
-	readOnlyPort                             uint16
-	serverAddresses                          *daemon.List[uplink.Address]
-	linkViaAPIServer                         string
-	kubeletPort                              uint16
-	portsDir                                 string
+	bindAddress                                    string
+	link, address, name, http, proxy, metrics, dns port
+	firstTLSPort                                   uint16
+	allowed                                        *daemon.List[netip.Prefix]
+	connect, konnectivity, loopback, members       port
+	egress                                         egressOptions
+	stock                                          stockOptions
+	readOnlyPort                                   uint16
+	serverAddresses                                *daemon.List[uplink.Address]
+	linkViaAPIServer                               string
+	kubeletPort                                    uint16
+	portsDir                                       string
 
 	intercept    bool
 	backend      string
@@ -75,6 +75,7 @@ type options struct {
 	handshakeTimeout                time.Duration
 	maxHandshakeRate                int
 	maxPending, maxPendingPerSource int
+	maxConnectionsPerSource         int
 	maxStreamsPerLink               int
 	maxHeaderBytes                  int
 	maxCSRsPerNode                  int
@@ -94,6 +95,7 @@ func newOptions() *options {
 		address:         port{name: "address", purpose: "connections caught by address", number: 10290, allowed: ranges()},
 		name:            port{name: "name", purpose: "kubelet connections by name", number: 10263, allowed: ranges()},
 		http:            port{name: "http", purpose: "plain HTTP by name", number: 10264, allowed: ranges()},
+		proxy:           port{name: "proxy", purpose: "the HTTP proxy for callers with a token", number: 10293, allowed: ranges()},
 		metrics:         port{name: "metrics", purpose: "/metrics, /links, /replica, /healthz and /readyz", number: overview.DefaultMetricsPort, allowed: ranges()},
 		dns:             port{name: "dns", purpose: "DNS, over UDP and TCP", number: 10253, allowed: ranges()},
 		connect:         port{name: "connect", purpose: "HTTPConnect over mutual TLS", number: 8131, allowed: ranges()},
@@ -112,7 +114,7 @@ func newOptions() *options {
 }
 
 func (o *options) ports() []*port {
-	return []*port{&o.link, &o.address, &o.name, &o.http, &o.metrics, &o.dns, &o.connect, &o.konnectivity, &o.loopback, &o.members}
+	return []*port{&o.link, &o.address, &o.name, &o.http, &o.proxy, &o.metrics, &o.dns, &o.connect, &o.konnectivity, &o.loopback, &o.members}
 }
 
 // serves reports whether a port's feature is on.
@@ -142,7 +144,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&o.edgeSelectors, "edge-selector", []string{nodes.DefaultEdgeSelector}, "a label selector that edge nodes match; repeat it for \"or\"")
 
 	flags.StringVar(&o.bindAddress, "bind-address", "", "the IP address to listen on (default: all; connections caught by address are always taken on all)")
-	flags.Var(o.allowed, "allowed-sources", "sources to serve, beside the replicas' hosts (default: private ranges)")
+	flags.Var(o.allowed, "allowed-sources", "sources to serve, on every listed port (default: private ranges, but only to kubelets, members' apiservers, DNS and metrics)")
 	for _, p := range o.ports() {
 		flags.Uint16Var(&p.number, p.flag(), p.number, "the port for "+p.purpose)
 		if p.allowed != nil {
@@ -181,6 +183,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.IntVar(&o.maxHandshakeRate, "max-handshake-rate", 500, "the most link handshakes a second")
 	flags.IntVar(&o.maxPending, "max-pending", 4096, "the most unidentified connections at the link port, and at the doors")
 	flags.IntVar(&o.maxPendingPerSource, "max-pending-per-source", 1024, "the same for one source address, which a whole site may share")
+	flags.IntVar(&o.maxConnectionsPerSource, "max-connections-per-source", 1024, "the most connections of one source at the doors, which gets 8 more for each node and member")
 	flags.IntVar(&o.maxStreamsPerLink, "max-streams-per-link", 1024, "the most streams open to one agent")
 	flags.IntVar(&o.maxHeaderBytes, "max-header-bytes", 64<<10, "the largest HTTP header")
 	flags.IntVar(&o.maxCSRsPerNode, "max-csrs-per-node", 10, "the most certificate requests of one node in a minute")

@@ -14,10 +14,10 @@ import (
 // addOverview adds the pages that the kubectl plugin reads.
 func (s *server) addOverview(routes *http.ServeMux) {
 	host := &inspect.Host{NodeName: s.nodeName, Rules: s.intercept}
-	routes.HandleFunc("GET /replica", func(w http.ResponseWriter, r *http.Request) {
+	routes.Handle("GET /replica", s.private(func(w http.ResponseWriter, r *http.Request) {
 		writeJSON(w, s.describeReplica(host.Inspect(r.Context(), s.cluster.Views.Get())))
-	})
-	routes.HandleFunc("GET /links", func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, s.describeLinks()) })
+	}))
+	routes.Handle("GET /links", s.private(func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, s.describeLinks()) }))
 }
 
 func writeJSON[T overview.Replica | []overview.Link](w http.ResponseWriter, page T) {
@@ -33,6 +33,7 @@ func (s *server) describeReplica(replica overview.Replica) overview.Replica {
 		return strings.ReplaceAll(err.Error(), "\n", "; ")
 	}
 	replica.Version, replica.Leader, replica.Peers = version.String(), s.election.Leading(), s.mesh.Serving()
+	replica.Unlisted = s.reporter.Unlisted()
 	replica.Problem, replica.CAProblem = text(s.ready()), text(s.authority.Problem())
 	if view := s.cluster.Views.Get(); view != nil {
 		replica.NodeRangeProblem = view.NodeRangeProblem

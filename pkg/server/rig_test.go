@@ -35,9 +35,13 @@ import (
 	"culvert.dev/culvert/pkg/server/internal/replicas"
 	"culvert.dev/culvert/pkg/server/internal/report"
 	"culvert.dev/culvert/pkg/server/internal/router"
+	"culvert.dev/culvert/pkg/server/internal/shares"
 )
 
-const kubeletPort = 10250
+const kubeletPort, exporterPort = 10250, 9100
+
+// sharedStreams gives a source 4 streams of a link, and all together 9.
+const sharedStreams = 12
 
 // rig joins replicas and agents over loopback with real TLS and no apiserver.
 type rig struct {
@@ -137,7 +141,8 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 		},
 		Changed: func(_, node string, _ error) { guests.Announce(node) },
 	})
-	guests = replicas.NewHost(p.agents, nil)
+	streams := shares.New(sharedStreams)
+	guests = replicas.NewHost(p.agents, nil, streams)
 	p.guests = guests
 	p.mesh = replicas.NewMesh(replicas.Options{
 		Endpoints:  api.DiscoveryV1().EndpointSlices("ns"),
@@ -150,7 +155,7 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 			p.agents.GreetFrom(hosts, tether.Greeting{Replica: id, Redial: true})
 		},
 	})
-	p.router = router.New(router.Options{View: r.view.Get, Local: p.agents.Get, Remote: p.mesh.Locate, Reporter: reporter, Members: &router.Members{
+	p.router = router.New(router.Options{View: r.view.Get, Local: p.agents.Get, Remote: p.mesh.Locate, Reporter: reporter, KubeletPort: kubeletPort, Shares: streams, Authorize: tokenIsItsRight, Members: &router.Members{
 		Ready: func() error { return nil },
 		UID:   r.memberUID,
 		Links: func(member string) []string { return append(p.agents.OfMember(member), p.mesh.OfMember(member)...) },
@@ -178,7 +183,7 @@ func (r *rig) run(task func(context.Context)) {
 }
 
 func (r *rig) setNodes(nodes ...route.Node) {
-	listed, _ := ports.Parse(nil, kubeletPort)
+	listed, _ := ports.Parse(map[string]string{"http-proxy-ports": "9100", "connect-ports": "22"}, kubeletPort)
 	view := &cluster.View{Table: route.NewTable(nodes, func(netip.Addr) bool { return false }), Ports: listed}
 	r.view.Set(view)
 	for _, each := range r.replicas {
@@ -235,7 +240,11 @@ func (r *rig) linkAgent(name string, at *replica) *agent {
 }
 
 func (r *rig) tryOpen(at *replica, kind door.Kind, host string, port uint16) (door.Path, error) {
-	path, err := at.router.Open(r.Context(), door.Request{Door: kind, Host: host, Port: port})
+	return r.tryRequest(at, door.Request{Door: kind, Standing: door.OwnHost, Host: host, Port: port})
+}
+
+func (r *rig) tryRequest(at *replica, request door.Request) (door.Path, error) {
+	path, err := at.router.Open(r.Context(), request)
 	if err != nil {
 		return nil, err
 	}

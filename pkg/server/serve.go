@@ -28,13 +28,14 @@ func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
 
 	doors := &door.Doors{
 		Router:           s.router,
-		Gate:             inbound.NewGate(s.maxPending, s.maxPendingPerSource),
+		Callers:          s.newCallers(),
 		HandshakeTimeout: s.handshakeTimeout,
 		MaxHeaderBytes:   s.maxHeaderBytes,
 		Rejected:         s.reporter.Rejected,
 	}
 	tasks.Go(func() error { return doors.ServeName(ctx, s.fenced(&s.name), s.kubeletPort) })
 	tasks.Go(func() error { return doors.ServePlain(ctx, s.fenced(&s.http)) })
+	tasks.Go(func() error { return doors.ServeProxy(ctx, s.fenced(&s.proxy)) })
 	// With route_localnet, which kube-proxy sets, a neighbour could address 127.0.0.1 too.
 	loopback := inbound.Fenced(s.sockets.tcp[&s.loopback], func(source netip.Addr) bool { return source.IsLoopback() })
 	tasks.Go(func() error { return doors.ServeLoopback(ctx, loopback) })
@@ -59,17 +60,6 @@ func (s *server) listenByName(ctx context.Context, number uint16) (net.Listener,
 	}
 	return inbound.Fenced(listener, s.fence(&s.name)), nil
 }
-
-// fence returns the test of sources for a port.
-func (s *server) fence(p *port) func(netip.Addr) bool {
-	ranges := p.allowed.Values
-	if len(ranges) == 0 {
-		ranges = s.allowed.Values
-	}
-	return s.reporter.Guard(p.name, s.hosts.Fence(ranges))
-}
-
-func (s *server) fenced(p *port) net.Listener { return inbound.Fenced(s.sockets.tcp[p], s.fence(p)) }
 
 func (s *server) serveLinks(ctx context.Context) error {
 	links := &linkport.Port{

@@ -29,7 +29,9 @@ import (
 	"culvert.dev/culvert/pkg/server/internal/replicas"
 	"culvert.dev/culvert/pkg/server/internal/report"
 	"culvert.dev/culvert/pkg/server/internal/router"
+	"culvert.dev/culvert/pkg/server/internal/shares"
 	"culvert.dev/culvert/pkg/server/internal/sources"
+	"culvert.dev/culvert/pkg/server/internal/tokens"
 )
 
 // server is one replica, wired up. Its fields do not change once it is built.
@@ -50,6 +52,7 @@ type server struct {
 	cluster     *cluster.Watcher
 	interceptor *dnat.Interceptor // nil without --intercept
 	hosts       *sources.Hosts
+	tokens      *tokens.Reviewer
 
 	holder    *pki.Holder
 	info      latest.Value[*pki.Info]
@@ -94,6 +97,12 @@ func newServer(ctx context.Context, o *options, p parsed, opened *sockets) (*ser
 	if o.intercept {
 		s.interceptor = dnat.New(dnat.Options{Backend: p.backend, DoorPort: o.address.number, Resync: o.resyncPeriod})
 	}
+	// With a rate limit of their own, callers' tokens cannot delay the Lease.
+	reviews, err := o.newClient(50)
+	if err != nil {
+		return nil, err
+	}
+	s.tokens = tokens.NewReviewer(reviews, o.namespace)
 	s.buildReporter(ctx)
 	if err := s.buildHub(); err != nil {
 		return nil, err
@@ -145,7 +154,8 @@ func (s *server) buildLinks(ctx context.Context) {
 			s.reporter.Link(event, node, cause)
 		},
 	})
-	s.guests = replicas.NewHost(s.agents, s.budget)
+	streams := shares.New(s.maxStreamsPerLink)
+	s.guests = replicas.NewHost(s.agents, s.budget, streams)
 	s.mesh = replicas.NewMesh(replicas.Options{
 		Endpoints:  s.client.DiscoveryV1().EndpointSlices(s.namespace),
 		Self:       s.id,
@@ -157,7 +167,10 @@ func (s *server) buildLinks(ctx context.Context) {
 		Stopping:   s.recallRelayed,
 	})
 	s.hosts = sources.NewHosts(ctx, s.hostAddresses.Values, s.mesh.IsReplica)
-	s.router = router.New(router.Options{View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Unaware: s.linkable, Reporter: s.reporter, Members: s.hub.routes})
+	s.router = router.New(router.Options{
+		View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Unaware: s.linkable, Reporter: s.reporter, Members: s.hub.routes,
+		KubeletPort: s.kubeletPort, Authorize: s.tokens.Authorize, Shares: streams,
+	})
 }
 
 func (s *server) isSelf(endpoint netip.AddrPort) bool {

@@ -57,6 +57,7 @@ func (o *options) validate() (parsed, error) {
 		daemon.CheckPositive("max-handshake-rate", o.maxHandshakeRate),
 		daemon.CheckPositive("max-pending", o.maxPending),
 		daemon.CheckPositive("max-pending-per-source", o.maxPendingPerSource),
+		daemon.CheckPositive("max-connections-per-source", o.maxConnectionsPerSource),
 		daemon.CheckPositive("max-streams-per-link", o.maxStreamsPerLink),
 		daemon.CheckPositive("max-header-bytes", o.maxHeaderBytes),
 		daemon.CheckPositive("max-csrs-per-node", o.maxCSRsPerNode),

@@ -47,7 +47,7 @@ func TestEachOptInGrantsOneThing(t *testing.T) {
 	base := grants(t, render(t, ""), "culvert-server")
 	for values, wanted := range map[string][]string{
 		"egress: {enabled: true, tlsSecret: connect}": {},
-		stockAgents:                    {"cluster: create tokenreviews"},
+		stockAgents:                    {},
 		"dns: {yurtTunnelNodes: true}": {"culvert-system: get,list,watch,create,patch configmaps culvert-info,culvert-apiserver,culvert-nodes,yurt-tunnel-nodes"},
 	} {
 		want(t, values, slices.DeleteFunc(grants(t, render(t, values), "culvert-server"), func(line string) bool { return slices.Contains(base, line) }), wanted)

@@ -28,12 +28,12 @@ func services(r release) map[string]string {
 
 func TestServices(t *testing.T) {
 	want(t, "default", services(render(t, "")), map[string]string{
-		"culvert":      "kubelet=10250/TCP>10263",
+		"culvert":      "kubelet=10250/TCP>10263 proxy=10293/TCP>10293",
 		"culvert-dns":  "dns=53/UDP>10253 dns-tcp=53/TCP>10253",
 		"culvert-link": "ClusterIP link=10262/TCP>10262",
 	})
 	want(t, "only the link is exposed", services(render(t, everything)), map[string]string{
-		"culvert":      "kubelet=11250/TCP>20002",
+		"culvert":      "kubelet=11250/TCP>20002 proxy=10293/TCP>10293",
 		"culvert-dns":  "10.96.0.53 dns=53/UDP>20005 dns-tcp=53/TCP>20005",
 		"culvert-link": "LoadBalancer link=443/TCP>20001 node:31008 konnectivity=8443/TCP>20009 node:31009",
 	})

@@ -152,7 +152,7 @@ func testConnect(t *testing.T) {
 		"edge-b 22":                 "ports.connect",
 		"edge-b 2223":               "connection refused",
 		"edge-z 2222":               "no node is named",
-		"edge-b 2222 --as=onlooker": "right to port-forward",
+		"edge-b 2222 --as=onlooker": "right to create serviceaccounts/token",
 	} {
 		eventually(t, "connect "+args+" to fail", func() error {
 			out, _, err := tryPlugin(t, append([]string{"connect"}, strings.Fields(args)...)...)
@@ -163,7 +163,14 @@ func testConnect(t *testing.T) {
 		})
 	}
 
-	// With the one right that the manual names, the WebSocket is refused and SPDY takes over.
+	create(t, lab.Namespace, "role", "connector", "--verb=create", "--resource=serviceaccounts/token", "--resource-name=culvert-connect")
+	create(t, lab.Namespace, "rolebinding", "connector", "--role=connector", "--user=onlooker")
+	eventually(t, "connect to want the other right", func() error {
+		_, _, err := tryPlugin(t, "connect", lab.EdgeB, strconv.Itoa(shellPort), "--as=onlooker")
+		return failsWith(err, "right to port-forward")
+	})
+
+	// With the rights that the manual names, the WebSocket is refused and SPDY takes over.
 	undo(t, func(ctx context.Context) error {
 		_, err := lab.Output(cluster.Kubectl(ctx, "delete", "--namespace", lab.Namespace, "role,rolebinding", "forwarder"))
 		return err
@@ -191,6 +198,15 @@ func testConnectPortsHaveOneDoor(t *testing.T) {
 			t.Errorf("%s took a connection", address)
 		}
 		cancel()
+	}
+	for header, want := range map[string]string{
+		"Accept: */*": "needs a token",
+		"Proxy-Authorization: Bearer " + tokenOf(t, lab.Namespace, "culvert-status"): "ClusterRole culvert-connect",
+	} {
+		conn, err := host.DialContext(t.Context(), "tcp", fmt.Sprint("127.0.0.1:", loopbackPort))
+		check(t, err)
+		fmt.Fprintf(conn, "CONNECT edge-a:%d HTTP/1.1\r\n%s\r\n\r\n", shellPort, header)
+		check(t, errors.Join(contains(awaitCut(t, conn), "407", want), conn.Close()))
 	}
 	request := fmt.Sprintf("GET / HTTP/1.1\r\nHost: edge-a:%d\r\nConnection: close\r\n\r\n", shellPort)
 	check(t, contains(answerTo(t, host, httpPort, request), "is not listed"))

@@ -16,6 +16,7 @@ func TestReplicas(t *testing.T) {
 	begin(t)
 	threeReplicas(t)
 	t.Run("an agent that reaches one replica answers from every host", testForwarding)
+	t.Run("a replica's pages need a token", testPagesNeedAToken)
 	t.Run("an agent that resumes at another replica keeps its streams", testResumingElsewhere)
 	t.Run("a replica is killed", testKilledReplica)
 	t.Run("the leader's packets are dropped", testSilentLeader)

@@ -29,9 +29,10 @@ import (
 
 // What the scrapers' guide and its files assume.
 const (
-	guideDNS  = "CULVERT_DNS"
-	plainPort = 9100
-	tlsPort   = 9443
+	guideDNS   = "CULVERT_DNS"
+	guideProxy = "culvert.culvert-system.svc"
+	plainPort  = 9100
+	tlsPort    = 9443
 )
 
 func TestLongScrapers(t *testing.T) {
@@ -55,7 +56,9 @@ func TestLongScrapers(t *testing.T) {
 		serveNodeName(t, node.Name, plainPort, false)
 		serveNodeName(t, node.Name, tlsPort, true)
 	}
-	t.Run("Prometheus", func(t *testing.T) { testPrometheus(t, nameserver) })
+	token := scraperToken(t)
+	t.Run("Prometheus", func(t *testing.T) { testPrometheus(t, nameserver, token) })
+	t.Run("exporters serve only callers that were named", func(t *testing.T) { testNamedCallers(t, token) })
 	t.Run("yurt-tunnel's headers", testTunnelHeaders)
 	t.Run("the Service gains ports and keeps what the chart wrote", func(t *testing.T) {
 		now := nameService(t)
@@ -63,7 +66,7 @@ func TestLongScrapers(t *testing.T) {
 		for _, port := range now.Spec.Ports {
 			names = append(names, port.Name)
 		}
-		if slices.Sort(names); !slices.Equal(names, []string{"kubelet", "port-10249", "port-9100", "port-9443"}) {
+		if slices.Sort(names); !slices.Equal(names, []string{"kubelet", "port-10249", "port-9100", "port-9443", "proxy"}) {
 			t.Errorf("it has ports %v", names)
 		}
 		if was, is := fieldsOf(rendered, "helm"), fieldsOf(now, "helm"); was == "" || is != was {
@@ -92,7 +95,7 @@ func TestLongScrapers(t *testing.T) {
 	})
 	t.Run("ports close again, and nothing has restarted", func(t *testing.T) {
 		eventually(t, "the ports to close", func() error {
-			if ports := nameService(t).Spec.Ports; len(ports) != 1 {
+			if ports := nameService(t).Spec.Ports; len(ports) != 2 {
 				return fmt.Errorf("the Service has %v", ports)
 			}
 			if rules := strings.Join(culvertRules(t, lab.Cloud1, "nft"), "\n"); strings.Contains(rules, "9100") {
@@ -216,7 +219,52 @@ func awaitNodeNames(t *testing.T, r resolver, tunnel netip.Addr) {
 	})
 }
 
-func testPrometheus(t *testing.T, nameserver string) {
+// scraperToken applies the shipped file, in the namespace of the tests' pods.
+func scraperToken(t *testing.T) (token string) {
+	file := labFile(t, shipped(t, "config/scrapers/token.yaml", "namespace: monitoring", "namespace: default"))
+	undoWith(t, cluster.Kubectl, "delete", "--ignore-not-found", "-f", file)
+	kubectl(t, "apply", "-f", file)
+	eventually(t, "the token", func() error {
+		secret, err := cluster.Client.CoreV1().Secrets(metav1.NamespaceDefault).Get(t.Context(), "culvert-scraper", metav1.GetOptions{})
+		token = string(secret.Data["token"])
+		return errors.Join(err, contains(token, "."))
+	})
+	return token
+}
+
+func testNamedCallers(t *testing.T, token string) {
+	service := serviceIP(t, "culvert")
+	for _, node := range []string{lab.Cloud1, lab.Cloud2} {
+		for _, target := range []string{"edge-a:10249", "edge-a:9100", "cloud-1:9100"} {
+			_, port, _ := strings.Cut(target, ":")
+			_, err := tryKubectl(t, "exec", lab.PodOn(node), "--", "wget", "-qO-", "--header", "Host: "+target, fmt.Sprintf("http://%s:%s/configz", service, port))
+			check(t, failsWith(err, "403"))
+		}
+	}
+	stranger := cluster.Host(lab.Cloud2)
+	_, err := fetch(&http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return stranger.DialContext(ctx, network, at(service, tlsPort))
+		}}}, "https://edge-a/metrics")
+	check(t, failsWith(err, "may not reach port 9443 of edge-a", "allowedSources.name"))
+	report, _ := tryCheck(t) // It fails, as two of the lab's nodes share an address.
+	check(t, contains(report.String(), "CallerNotListed", "docs/scrapers.md"))
+
+	const configz = "http://edge-a:10249/configz"
+	for token, want := range map[string]string{"": "needs the token", "forged": "does not accept", tokenOf(t, metav1.NamespaceDefault, "default"): "ClusterRole culvert-node-ports"} {
+		_, err := fetch(throughProxy(t, stranger, token), configz)
+		check(t, failsWith(err, "407", want))
+	}
+	named := throughProxy(t, stranger, token)
+	page, err := fetch(named, configz)
+	check(t, errors.Join(err, contains(page, "kubeproxy.config.k8s.io")))
+	for target, want := range map[string]string{"edge-a:10256": "not listed", "127.0.0.1:9100": "no node has address", "example.com:9100": "no node is named"} {
+		_, err := fetch(named, "http://"+target)
+		check(t, failsWith(err, want))
+	}
+}
+
+func testPrometheus(t *testing.T, nameserver, token string) {
 	const name = "prometheus"
 	create(t, metav1.NamespaceDefault, "serviceaccount", name)
 	create(t, metav1.NamespaceDefault, "clusterrole", name, "--verb=get,list,watch", "--resource=nodes,nodes/metrics,pods")
@@ -229,12 +277,14 @@ func testPrometheus(t *testing.T, nameserver string) {
 	stack := decodeYAML[struct {
 		Prometheus struct{ PrometheusSpec prometheusSpec }
 	}](t, shipped(t, "config/scrapers/kube-prometheus-stack.yaml", guideDNS, nameserver)).Prometheus.PrometheusSpec
-	config := "global: {scrape_interval: 4s, evaluation_interval: 4s}\n" + shipped(t, "config/scrapers/prometheus.yaml")
+	config := "global: {scrape_interval: 4s, evaluation_interval: 4s}\n" +
+		shipped(t, "config/scrapers/prometheus.yaml", "CULVERT_TOKEN", token, guideProxy, serviceIP(t, "culvert").String())
 	for _, job := range stack.AdditionalScrapeConfigs {
 		config += fmt.Sprintf("  - %s\n", job)
 	}
 	pod := toolPod(t, name, config+watchingCulvert(t), "--config.file=/config", "--storage.tsdb.path=/tmp/data")
 	mountAlerts(t, pod)
+	mount(pod, "/var/run/secrets/culvert", corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: "culvert-scraper"}})
 	pod.Spec.DNSPolicy, pod.Spec.DNSConfig = stack.DNSPolicy, stack.DNSConfig
 	pod.Spec.ServiceAccountName, pod.Spec.AutomountServiceAccountToken = name, nil
 	api := "http://" + runToolPod(t, pod) + ":9090/api/v1/"

@@ -44,6 +44,7 @@
   "max-handshake-rate" (int .Values.limits.handshakesPerSecond)
   "max-pending" (int .Values.limits.pending)
   "max-pending-per-source" (int .Values.limits.pendingPerSource)
+  "max-connections-per-source" (int .Values.limits.connectionsPerSource)
   "max-streams-per-link" (int .Values.limits.streamsPerLink)
   "max-header-bytes" (int .Values.limits.headerBytes)
   "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)

@@ -15,6 +15,10 @@ spec:
       protocol: TCP
       port: {{ .Values.ports.kubelet }}
       targetPort: {{ $listen.name }}
+    - name: proxy
+      protocol: TCP
+      port: {{ $listen.proxy }}
+      targetPort: {{ $listen.proxy }}
     {{- if .Values.members.enabled }}
     - name: members
       protocol: TCP

@@ -24,41 +24,45 @@ const unixWriteBuffer = 512 << 10
 // it. It answers 200 only once the target has accepted the connection. l may be
 // a Unix, TCP or TLS listener.
 func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
-	return d.serve(ctx, l, Connect, d.connectHandler(func(ctx context.Context, c *caller, request Request) *refusal.Error {
-		return d.carry(ctx, c, request, c.confirmConnect)
-	}))
+	return d.serve(ctx, l, Connect, d.connectHandler(d.carryConnected))
+}
+
+// carrier returns when the connection is over, or why it could not be carried.
+type carrier func(context.Context, *caller, Request) *refusal.Error
+
+func (d *Doors) carryConnected(ctx context.Context, c *caller, request Request) *refusal.Error {
+	return d.carry(ctx, c, request, c.confirmConnect)
 }
 
 // connectHandler reads a CONNECT, and refuses it unless carry does its job.
-func (d *Doors) connectHandler(carry func(context.Context, *caller, Request) *refusal.Error) func(context.Context, *caller) {
+func (d *Doors) connectHandler(carry carrier) func(context.Context, *caller) {
 	return func(ctx context.Context, c *caller) {
 		if socket, ok := c.conn.(*net.UnixConn); ok {
 			_ = socket.SetWriteBuffer(unixWriteBuffer) // It is only slower without.
 		}
 		head, why := d.readHead(c)
-		if why != nil {
-			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
-		}
-		if head.Request == nil {
-			return
-		}
-		if head.Request.Method != http.MethodConnect {
+		switch {
+		case head.Request == nil:
+		case head.Request.Method == http.MethodConnect:
+			why = d.connect(ctx, c, head, carry)
+		default:
 			d.refuser.refuseConnect(c, http.StatusMethodNotAllowed,
 				d.reject(c, refusal.New(refusal.BadRequest, "", "this socket takes only CONNECT HOST:PORT")))
-			return
-		}
-		// The Host header is no guide: the apiserver always sends 127.0.0.1.
-		target, why := ParseRequest(Connect, head.Request.RequestURI)
-		if why == nil {
-			c.read = head.Behind
-			why = carry(ctx, c, c.request(target.Host, target.Port))
-		} else {
-			why = d.reject(c, why)
 		}
 		if why != nil {
 			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
 		}
 	}
+}
+
+func (d *Doors) connect(ctx context.Context, c *caller, head inbound.Head, carry carrier) *refusal.Error {
+	// The Host header is no guide: the apiserver always sends 127.0.0.1.
+	target, why := ParseRequest(Connect, head.Request.RequestURI)
+	if why != nil {
+		return d.reject(c, why)
+	}
+	c.read = head.Behind
+	return carry(ctx, c, c.requestWith(head.Request.Header, target.Host, target.Port))
 }
 
 // readHead identifies a caller by its first HTTP request, which is nil on failure.
@@ -101,6 +105,8 @@ func connectStatus(reason refusal.Reason) int {
 		return http.StatusBadRequest
 	case refusal.Forbidden:
 		return http.StatusForbidden
+	case refusal.Unauthorized:
+		return http.StatusProxyAuthRequired
 	case refusal.UnknownNode, refusal.UnknownMember:
 		return http.StatusNotFound
 	case refusal.AmbiguousAddress:

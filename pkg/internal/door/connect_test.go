@@ -98,7 +98,7 @@ func TestConnectGivesEachReasonItsStatus(t *testing.T) {
 	seen := map[int]bool{}
 	for _, reason := range []refusal.Reason{
 		refusal.UnknownNode, refusal.AmbiguousAddress, refusal.PortNotListed, refusal.NoAgent, refusal.NoAddress, refusal.Forbidden,
-		refusal.DialFailed, refusal.DialTimeout, refusal.Limit, refusal.NotReady, refusal.BadRequest, "FromANewerReplica",
+		refusal.DialFailed, refusal.DialTimeout, refusal.Limit, refusal.NotReady, refusal.BadRequest, refusal.Unauthorized, "FromANewerReplica",
 	} {
 		caller := f.dial()
 		say(t, caller, connectEdge)
@@ -171,7 +171,7 @@ func FuzzConnect(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, input string) {
 		c := &canned{in: strings.NewReader(input)}
-		if err := (&Doors{Router: c}).ServeConnect(t.Context(), c); err != nil {
+		if err := (&Doors{Router: c, Callers: gates{}}).ServeConnect(t.Context(), c); err != nil {
 			t.Fatal(err)
 		}
 		for _, request := range c.opened {

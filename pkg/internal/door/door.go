@@ -17,6 +17,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"sync"
@@ -39,11 +40,27 @@ const (
 	GRPC      Kind = "grpc"
 	Loopback  Kind = "loopback"
 	Members   Kind = "members"
+	Proxy     Kind = "proxy"
 )
 
 // Egress reports whether the door serves an apiserver's egress selector, which
 // sends webhooks and aggregated APIs that way as well as kubelets.
 func (k Kind) Egress() bool { return k == Connect || k == GRPC }
+
+// TakesTokens reports whether the door's callers must show a token.
+func (k Kind) TakesTokens() bool { return k == Proxy || k == Loopback }
+
+// Standing is what a caller's source address is worth.
+type Standing int
+
+const (
+	// Stranger may reach only what authenticates its own callers.
+	Stranger Standing = iota
+	// Listed is in a range that the administrator gave for this door.
+	Listed
+	// OwnHost is the server's own host, where the apiserver is, or a client of an egress door.
+	OwnHost
+)
 
 const (
 	defaultHandshakeTimeout = 10 * time.Second
@@ -52,8 +69,11 @@ const (
 
 // Request is what a caller asked for.
 type Request struct {
-	Door   Kind
-	Source netip.AddrPort
+	Door     Kind
+	Source   netip.AddrPort
+	Standing Standing
+	// Token is what the caller showed at a door that takes tokens.
+	Token string
 	// Host is a name in the caller's spelling, or an address without brackets.
 	// It is printable ASCII without spaces, at most 253 bytes.
 	Host string
@@ -77,11 +97,20 @@ type Path interface {
 	Join(caller net.Conn) error
 }
 
+// Callers knows the sources of connections, and bounds what each may hold.
+// Its errors are *refusal.Error, and leave gives the place back.
+type Callers interface {
+	Standing(Kind, netip.Addr) Standing
+	// Enter takes a place for as long as a connection lasts.
+	Enter(netip.Addr, Standing) (leave func(), err error)
+	// EnterPending takes one until the connection has named a target.
+	EnterPending(netip.Addr, Standing) (leave func(), err error)
+}
+
 // Doors serves any number of listeners. Set its fields before the first use.
 type Doors struct {
-	Router Router
-	// Gate bounds the connections that have not yet named a target.
-	Gate *inbound.Gate
+	Router  Router
+	Callers Callers
 	// HandshakeTimeout bounds the time to name a target, and to take a refusal.
 	HandshakeTimeout time.Duration
 	MaxHeaderBytes   int
@@ -94,15 +123,25 @@ type Doors struct {
 
 // caller is one accepted connection.
 type caller struct {
-	conn   net.Conn
-	door   Kind
-	source netip.AddrPort
+	conn     net.Conn
+	door     Kind
+	source   netip.AddrPort
+	standing Standing
 	// read holds the bytes taken from conn that a refusal must see again.
 	read []byte
 }
 
 func (c *caller) request(host string, port uint16) Request {
-	return Request{Door: c.door, Source: c.source, Host: host, Port: port}
+	return Request{Door: c.door, Source: c.source, Standing: c.standing, Host: host, Port: port}
+}
+
+// requestWith also takes the token out of the caller's header, if the door wants one.
+func (c *caller) requestWith(header http.Header, host string, port uint16) Request {
+	request := c.request(host, port)
+	if c.door.TakesTokens() {
+		request.Token = takeToken(header)
+	}
+	return request
 }
 
 // serve owns each connection: it is closed when handle returns, and reset when
@@ -111,7 +150,14 @@ func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle fun
 	d.setUp.Do(func() { d.refuser = newRefuser(d.handshakeTimeout(), d.maxHeaderBytes()) })
 	return inbound.Serve(ctx, l, func(ctx context.Context, conn net.Conn) {
 		defer context.AfterFunc(ctx, func() { inbound.Reset(conn) })()
-		handle(ctx, &caller{conn: conn, door: door, source: inbound.Source(conn)})
+		c := &caller{conn: conn, door: door, source: inbound.Source(conn)}
+		c.standing = d.Callers.Standing(door, c.source.Addr())
+		if leave, err := d.Callers.Enter(c.source.Addr(), c.standing); err != nil {
+			d.refuser.refuse(ctx, c, inbound.Local(conn).Addr().String(), d.reject(c, refusal.From(err)))
+		} else {
+			defer leave()
+			handle(ctx, c)
+		}
 		_ = conn.Close()
 	})
 }
@@ -120,7 +166,7 @@ func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle fun
 // inside the gate and under the handshake deadline. If that fails it returns
 // false, with a refusal unless the caller merely came and went, as probes do.
 func (d *Doors) identify(c *caller, read func() error) (why *refusal.Error, ok bool) {
-	leave, err := d.Gate.Enter(c.source.Addr())
+	leave, err := d.Callers.EnterPending(c.source.Addr(), c.standing)
 	if err != nil {
 		return d.reject(c, refusal.From(err)), false
 	}

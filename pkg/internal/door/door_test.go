@@ -82,6 +82,13 @@ func (p *testPath) Join(caller net.Conn) error {
 	return errors.Join(<-ended, <-ended, caller.Close())
 }
 
+// gates takes every caller for a stranger.
+type gates struct{ open, pending *inbound.Gate }
+
+func (gates) Standing(Kind, netip.Addr) Standing                      { return Stranger }
+func (g gates) Enter(a netip.Addr, _ Standing) (func(), error)        { return g.open.Enter(a) }
+func (g gates) EnterPending(a netip.Addr, _ Standing) (func(), error) { return g.pending.Enter(a) }
+
 // fixture is one door, with itself as the Router.
 type fixture struct {
 	t        testing.TB
@@ -96,7 +103,7 @@ type fixture struct {
 
 func newFixture(t testing.TB, options ...func(*fixture)) *fixture {
 	f := &fixture{t: t, done: make(chan struct{}), paths: make(chan *testPath, 16), rejected: make(chan *refusal.Error, 16)}
-	f.doors = &Doors{Router: f, HandshakeTimeout: patience, Rejected: func(_ Kind, _ netip.AddrPort, why *refusal.Error) { f.rejected <- why }}
+	f.doors = &Doors{Router: f, Callers: gates{}, HandshakeTimeout: patience, Rejected: func(_ Kind, _ netip.AddrPort, why *refusal.Error) { f.rejected <- why }}
 	for _, option := range options {
 		option(f)
 	}
@@ -133,6 +140,8 @@ func start(t testing.TB, door Kind, options ...func(*fixture)) *fixture {
 			return f.doors.ServeName(ctx, l, 10250)
 		case PlainHTTP:
 			return f.doors.ServePlain(ctx, l)
+		case Proxy:
+			return f.doors.ServeProxy(ctx, l)
 		default:
 			return f.doors.ServeConnect(ctx, l)
 		}

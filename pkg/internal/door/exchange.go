@@ -27,6 +27,7 @@ var errSwitched = errors.New("the target switched protocols")
 // nothing else.
 type exchange struct {
 	caller         net.Conn
+	refuse         func(http.ResponseWriter, *refusal.Error)
 	host           string
 	port           uint16
 	path           Path
@@ -56,7 +57,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 				return
 			}
 			e.closePath()
-			writeRefusal(w, refusal.From(err))
+			e.refuse(w, refusal.From(err))
 		},
 	}
 	finished := false

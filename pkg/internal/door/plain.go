@@ -71,16 +71,17 @@ func (d *Doors) serveRequests(ctx context.Context, c *caller) {
 func (d *Doors) serveRequest(c *caller, w http.ResponseWriter, r *http.Request) {
 	host, port, why := plainTarget(r)
 	if why != nil {
-		writeRefusal(w, d.reject(c, why))
+		c.writeRefusal(w, d.reject(c, why))
 		return
 	}
-	path, err := d.Router.Open(r.Context(), c.request(host, port))
+	path, err := d.Router.Open(r.Context(), c.requestWith(r.Header, host, port))
 	if err != nil {
-		writeRefusal(w, refusal.From(err))
+		c.writeRefusal(w, refusal.From(err))
 		return
 	}
 	e := &exchange{
 		caller:         c.conn,
+		refuse:         c.writeRefusal,
 		host:           host,
 		port:           port,
 		path:           path,
@@ -90,11 +91,23 @@ func (d *Doors) serveRequest(c *caller, w http.ResponseWriter, r *http.Request) 
 	e.run(w, r)
 }
 
-func writeRefusal(w http.ResponseWriter, why *refusal.Error) {
-	body := statusBody(http.StatusInternalServerError, why)
+// writeRefusal ends the connection too, so that a refused caller holds nothing.
+func (c *caller) writeRefusal(w http.ResponseWriter, why *refusal.Error) {
+	status := http.StatusInternalServerError
+	switch {
+	case c.door == Proxy:
+		status = connectStatus(why.Reason)
+	case why.Reason == refusal.Unauthorized: // A scraper shows only the status.
+		status = http.StatusForbidden
+	}
+	if status == http.StatusProxyAuthRequired {
+		w.Header().Set("Proxy-Authenticate", challenge)
+	}
+	body := statusBody(status, why)
+	w.Header().Set("Connection", "close")
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Content-Length", strconv.Itoa(len(body)))
-	w.WriteHeader(http.StatusInternalServerError)
+	w.WriteHeader(status)
 	_, _ = w.Write(body)
 }
 

@@ -68,12 +68,13 @@ func TestEachRequestGetsAPathOfItsOwn(t *testing.T) {
 	f := start(t, PlainHTTP)
 	caller := f.dial()
 	responses := bufio.NewReader(caller)
-	for _, node := range []string{"edge-1", "edge-2", "unlinked", "edge-2"} {
+	for _, node := range []string{"edge-1", "edge-2", "edge-2", "unlinked"} {
 		say(t, caller, "GET /metrics HTTP/1.1\r\nHost: "+node+":9100\r\n\r\n")
 		path := f.next(node, 9100)
 		if node == "unlinked" {
 			path.verdict <- refusal.New(refusal.NoAgent, node, "no agent")
 			wantStatus(t, must(http.ReadResponse(responses, nil)), refusal.NoAgent, "no agent")
+			hearLast(t, responses, "")
 		} else {
 			path.verdict <- nil
 			must(http.ReadRequest(bufio.NewReader(path.far)))

@@ -123,8 +123,12 @@ func (r *refuser) endTLS(conn net.Conn, address string, why *refusal.Error) *tls
 // socket with unread bytes sends a reset, which can destroy the answer.
 func answer(conn net.Conn, status int, phrase string, why *refusal.Error, bodiless bool) error {
 	body := statusBody(status, why)
-	response := fmt.Appendf(nil, "HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n\r\n",
+	response := fmt.Appendf(nil, "HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n",
 		status, phrase, len(body))
+	if status == http.StatusProxyAuthRequired {
+		response = fmt.Appendf(response, "Proxy-Authenticate: %s\r\n", challenge)
+	}
+	response = append(response, "\r\n"...)
 	if !bodiless {
 		response = append(response, body...)
 	}

@@ -175,10 +175,21 @@ func TestRefusalsOfTheDoorsOwn(t *testing.T) {
 		wantStatus(t, must(f.get("http://edge-1/"+strings.Repeat("x", 200), nil)), refusal.Limit, "--max-header-bytes")
 		f.wantRejected(refusal.Limit)
 	})
+	t.Run("too many connections", func(t *testing.T) {
+		f := start(t, PlainHTTP, func(f *fixture) { f.doors.Callers = gates{open: inbound.NewGate(1, 1)} })
+		idle := f.dial()
+		say(t, idle, "GET / HTTP/1.1\r\nHost: edge-1\r\n\r\n")
+		path := f.next("edge-1", 80)
+		path.verdict <- nil
+		say(t, path.far, "HTTP/1.1 204 No Content\r\n\r\n")
+		receive(t, path.closed)
+		wantStatus(t, must(f.get("http://edge-1", nil)), refusal.Limit, "1 connections")
+		f.wantRejected(refusal.Limit)
+	})
 	t.Run("full gate", func(t *testing.T) {
 		gate := inbound.NewGate(1, 1)
 		leave := must(gate.Enter(netip.Addr{}))
-		f := start(t, ByName, refusing(ambiguous()), func(f *fixture) { f.doors.Gate = gate })
+		f := start(t, ByName, refusing(ambiguous()), func(f *fixture) { f.doors.Callers = gates{pending: gate} })
 		wantStatus(t, must(f.get("https://edge-1", insecure)), refusal.Limit, "--max-pending")
 		f.wantRejected(refusal.Limit)
 		leave()

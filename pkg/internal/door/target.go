@@ -54,7 +54,7 @@ func ParseRequest(kind Kind, target string) (Request, *refusal.Error) {
 	if !ok || port == 0 {
 		return Request{}, badTarget(strings.ToUpper(string(kind)), target, "HOST:PORT")
 	}
-	return Request{Door: kind, Host: host, Port: port}, nil
+	return Request{Door: kind, Standing: OwnHost, Host: host, Port: port}, nil
 }
 
 // plainTarget finds the node and port that a plain HTTP request is for.

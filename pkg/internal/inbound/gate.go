@@ -1,8 +1,9 @@
 package inbound
 
 import (
+	"cmp"
+	"math"
 	"net/netip"
-	"sync"
 
 	"culvert.dev/culvert/pkg/internal/refusal"
 )
@@ -11,15 +12,18 @@ import (
 // want. A nil Gate admits all.
 type Gate struct {
 	total, perSource int
+	inside           Counts[sourceKey]
+}
 
-	mu       sync.Mutex
-	inside   int
-	bySource map[netip.Addr]int
+// sourceKey stands for one source, or for all together.
+type sourceKey struct {
+	source netip.Addr
+	all    bool
 }
 
 // NewGate returns a gate with the given limits; zero means no limit.
 func NewGate(total, perSource int) *Gate {
-	return &Gate{total: total, perSource: perSource, bySource: map[netip.Addr]int{}}
+	return &Gate{total: cmp.Or(total, math.MaxInt), perSource: cmp.Or(perSource, math.MaxInt)}
 }
 
 // Enter takes a place until leave is first called. It never waits: the error
@@ -28,9 +32,11 @@ func (g *Gate) Enter(source netip.Addr) (leave func(), err error) {
 	if g == nil {
 		return func() {}, nil
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.perSource > 0 && g.bySource[source] >= g.perSource {
+	leave, full := g.inside.Take(Quota[sourceKey]{sourceKey{source: source}, g.perSource}, Quota[sourceKey]{sourceKey{all: true}, g.total})
+	switch {
+	case leave != nil:
+		return leave, nil
+	case full == 0:
 		from := "local sockets"
 		if source.IsValid() {
 			from = source.String()
@@ -38,20 +44,5 @@ func (g *Gate) Enter(source netip.Addr) (leave func(), err error) {
 		return nil, refusal.New(refusal.Limit, "",
 			"%d connections from %s are still in their handshake; retry, or raise --max-pending-per-source", g.perSource, from)
 	}
-	if g.total > 0 && g.inside >= g.total {
-		return nil, refusal.New(refusal.Limit, "",
-			"%d connections are still in their handshake; retry, or raise --max-pending", g.total)
-	}
-	g.inside++
-	g.bySource[source]++
-	return sync.OnceFunc(func() { g.leave(source) }), nil
-}
-
-func (g *Gate) leave(source netip.Addr) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.inside--
-	if g.bySource[source]--; g.bySource[source] == 0 {
-		delete(g.bySource, source)
-	}
+	return nil, refusal.New(refusal.Limit, "", "%d connections are still in their handshake; retry, or raise --max-pending", g.total)
 }

@@ -149,8 +149,8 @@ func TestGate(t *testing.T) {
 	for _, leave := range inside {
 		leave()
 	}
-	if gate.inside != 0 || len(gate.bySource) != 0 {
-		t.Errorf("an empty gate still counts %d, %v", gate.inside, gate.bySource)
+	if len(gate.inside.taken) != 0 {
+		t.Errorf("an empty gate still counts %v", gate.inside.taken)
 	}
 }
 

@@ -13,6 +13,9 @@ const (
 	DefaultLoopbackPort = 10291
 )
 
+// TokenHeader carries a token to /links and /replica through the apiserver, which keeps Authorization to itself.
+const TokenHeader = "X-Culvert-Token"
+
 // Link is one entry of a server's /links, which lists every edge node.
 type Link struct {
 	Node   string `json:"node"`
@@ -74,6 +77,17 @@ type Replica struct {
 	NodeRangeProblem string `json:"nodeRangeProblem,omitempty"`
 	// Rivals are other programs' rules that take connections to listed ports.
 	Rivals []Rule `json:"rivals,omitempty"`
+	// Unlisted is the last caller that was refused a port because allowedSources does not list it.
+	Unlisted Caller `json:"unlisted,omitzero"`
+}
+
+// Caller is who asked for what, and when.
+type Caller struct {
+	Source netip.Addr `json:"source"`
+	Door   string     `json:"door"`
+	Host   string     `json:"host"`
+	Port   uint16     `json:"port"`
+	Time   time.Time  `json:"time"`
 }
 
 // Rule is a rule of the nat table.

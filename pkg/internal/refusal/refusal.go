@@ -20,6 +20,7 @@ const (
 	NoAgent          Reason = "NoAgent"          // the edge node, or member, has no link
 	NoAddress        Reason = "NoAddress"        // the cloud node has no address that may be dialled
 	Forbidden        Reason = "Forbidden"        // the agent's policy said no
+	Unauthorized     Reason = "Unauthorized"     // the caller is neither listed nor has a token with the right
 	DialFailed       Reason = "DialFailed"       // the last hop was refused or unreachable
 	DialTimeout      Reason = "DialTimeout"      // the last hop did not answer
 	Limit            Reason = "Limit"            // a configured limit was reached

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"net/url"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -107,8 +108,12 @@ func unlessGone(err error) error {
 }
 
 // Proxy fetches a path from a pod's port or a node's kubelet, through the apiserver.
-func (r Resource[T]) Proxy(ctx context.Context, name, path string) ([]byte, error) {
-	result := r.request("GET").Name(name).SubResource("proxy").Suffix(path).SetHeader("Accept", "application/json, */*").MaxRetries(0).Do(ctx)
+func (r Resource[T]) Proxy(ctx context.Context, name, path string, header http.Header) ([]byte, error) {
+	request := r.request("GET").Name(name).SubResource("proxy").Suffix(path).SetHeader("Accept", "application/json, */*").MaxRetries(0)
+	for key, values := range header {
+		request.SetHeader(key, values...)
+	}
+	result := request.Do(ctx)
 	if err := result.Error(); err != nil {
 		return nil, err
 	}

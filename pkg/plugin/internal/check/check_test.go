@@ -109,6 +109,10 @@ func TestVerdicts(t *testing.T) {
 		want  string
 	}{
 		"healthy": {func(*facts) {}, ""},
+		"a scraper that was never named": {func(f *facts) {
+			f.replicas[0].State.Unlisted = overview.Caller{Door: "http", Host: "shop", Port: 9100, Time: f.now.Add(-time.Minute)}
+		}, "warning CallerNotListed cp"},
+		"one that has since been": {func(f *facts) { f.replicas[0].State.Unlisted.Time = f.now.Add(-time.Hour) }, ""},
 		"a managed control plane": {func(f *facts) {
 			f.apiservers, f.culvert.OnHosts, f.culvert.Flags["intercept"] = nil, false, []string{"false"}
 		}, ""},

@@ -122,7 +122,7 @@ func TestTheClientOutwaitsAPatientRequest(t *testing.T) {
 			t.Errorf("the client gives up after %s", timeout)
 		}
 	})
-	if _, err := client.Nodes().Proxy(t.Context(), "shop", "healthz"); err != nil {
+	if _, err := client.Nodes().Proxy(t.Context(), "shop", "healthz", nil); err != nil {
 		t.Error(err)
 	}
 }

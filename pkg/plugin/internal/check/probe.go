@@ -90,7 +90,7 @@ func (f *facts) probe(ctx context.Context, node string) error {
 			return err
 		}
 	}
-	_, err := f.client.Nodes().Proxy(ctx, node, "healthz")
+	_, err := f.client.Nodes().Proxy(ctx, node, "healthz", nil)
 	if api.Denied(err) {
 		return fmt.Errorf("%w: %w", errCannotAsk, err)
 	}

@@ -52,6 +52,7 @@ func (f *facts) judgeReplicas(v *verdict) string {
 	}
 	for _, replica := range f.replicas {
 		f.judgeReplica(v, replica, serving)
+		f.judgeCallers(v, replica)
 	}
 	return "a server is ready on " + route.Enumerate(serving)
 }
@@ -88,6 +89,15 @@ func (f *facts) judgeBareHost(v *verdict, host *corev1.Node) {
 	v.warnUnless(needed, v.failHost)("NoReplica", host.Name, "this control-plane host has no replica of the server: "+cause, fix)
 }
 
+// judgeCallers finds scrapers that were never named, or that were set up before they had to be.
+func (f *facts) judgeCallers(v *verdict, replica *install.Replica) {
+	const lately = 10 * time.Minute
+	if caller := replica.State.Unlisted; f.only == "" && f.now.Sub(caller.Time) < lately {
+		v.warn("CallerNotListed", replica.Node(), fmt.Sprintf("the server refused %s port %d of %s, as that caller is not listed", caller.Source, caller.Port, caller.Host),
+			"if it is yours, give it a token and the proxy as in docs/scrapers.md, or add its range to the chart's allowedSources."+caller.Door)
+	}
+}
+
 // replicaIsStarting is true of one that does not serve yet, and has had little time.
 func (f *facts) replicaIsStarting(replica *install.Replica) bool {
 	if !install.Running(replica.Pod) {
@@ -111,7 +121,7 @@ func (f *facts) judgeReplica(v *verdict, replica *install.Replica, serving []str
 		v.fail("ReplicaDown", host, "the server is down: "+cause, fix)
 	case replica.Err != nil:
 		v.warnUnless(!install.Ready(replica.Pod), v.failHost)("ReplicaSilent", host, fmt.Sprintf("the server gave no answer: %v", replica.Err),
-			"check that its host is up, and that you may get pods/proxy in namespace "+f.culvert.Namespace)
+			"check that its host is up, and that you may get pods/proxy, and create tokens of ServiceAccount "+install.StatusAccount+", in namespace "+f.culvert.Namespace)
 		return
 	case state.Problem != "" && state.Problem == state.RulesProblem:
 		v.block("ReplicaNotReady", host, "the server is not ready until the rules below are mended")

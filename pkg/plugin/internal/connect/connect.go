@@ -1,6 +1,6 @@
 // Package connect joins a pair of streams to a node's port. It goes by
-// port-forward to a door on the server's loopback, which only those who may
-// port-forward to the server's pods can reach.
+// port-forward to a door on the server's loopback, and shows it a token that only
+// those who may connect can have made.
 package connect
 
 import (
@@ -16,6 +16,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"culvert.dev/culvert/pkg/internal/chunked"
 	"culvert.dev/culvert/pkg/internal/overview"
@@ -31,6 +32,12 @@ const (
 // Run copies in to the port and the port to out, until the port's data ends.
 // The end of in is passed on as a half-close. node must be a valid Node name.
 func Run(ctx context.Context, client *api.Client, culvert *install.Installation, node string, port uint16, in io.Reader, out io.Writer) error {
+	token, err := client.Token(ctx, culvert.Namespace, install.ConnectAccount)
+	if api.Denied(err) {
+		return fmt.Errorf("connect needs the right to create serviceaccounts/token for %s; see docs/plugin.md: %w", install.ConnectAccount, err)
+	} else if err != nil && !apierrors.IsNotFound(err) { // Without the account, the server says whether it wants one.
+		return err
+	}
 	forward, err := forwardToServer(ctx, client, culvert)
 	if err != nil {
 		return err
@@ -42,7 +49,7 @@ func Run(ctx context.Context, client *api.Client, culvert *install.Installation,
 	door, err := forward.Open(culvert.Flags.Port("loopback-port", overview.DefaultLoopbackPort))
 	var stream *chunked.Stream
 	if err == nil {
-		stream, err = ask(door, node, port)
+		stream, err = ask(door, node, port, token)
 	}
 	if !patience.Stop() {
 		return fmt.Errorf("the server gave no answer in %s; run \"kubectl culvert check %s\"", answerTimeout, node)
@@ -75,9 +82,9 @@ func forwardToServer(ctx context.Context, client *api.Client, culvert *install.I
 	return nil, fmt.Errorf(`%w; run "kubectl culvert check"`, err)
 }
 
-func ask(door io.ReadWriter, node string, port uint16) (*chunked.Stream, error) {
+func ask(door io.ReadWriter, node string, port uint16, token string) (*chunked.Stream, error) {
 	// If the write fails, the read says why.
-	_, _ = fmt.Fprintf(door, "CONNECT %[1]s:%[2]d HTTP/1.1\r\nHost: %[1]s:%[2]d\r\n\r\n", node, port)
+	_, _ = fmt.Fprintf(door, "CONNECT %[1]s:%[2]d HTTP/1.1\r\nHost: %[1]s:%[2]d\r\nProxy-Authorization: Bearer %s\r\n\r\n", node, port, token)
 	from := bufio.NewReader(door)
 	response, err := http.ReadResponse(from, &http.Request{Method: http.MethodConnect})
 	if err != nil {

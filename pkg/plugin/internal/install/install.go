@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -26,6 +27,8 @@ const (
 	ServerName       = "culvert-server"
 	AgentName        = "culvert-agent"
 	InfoName         = "culvert-info"
+	// The ServiceAccounts whose tokens open the servers' pages, and their door for connect.
+	StatusAccount, ConnectAccount = "culvert-status", "culvert-connect"
 	// APIServerName is the ConfigMap from which agents' pods learn the apiserver's address.
 	APIServerName = "culvert-apiserver"
 	// SignerPrefix, with "agent" or "server", names a signer.
@@ -54,6 +57,10 @@ type Installation struct {
 	Edge          nodes.EdgeSelector
 
 	client *api.Client
+	// The last request for a token of StatusAccount.
+	token     string
+	tokenErr  error
+	tokenTime time.Time
 }
 
 // Find looks in a namespace, or in all if that is empty.

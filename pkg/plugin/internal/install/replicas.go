@@ -2,6 +2,7 @@ package install
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,8 +14,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"culvert.dev/culvert/pkg/internal/overview"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
 )
 
 const (
@@ -51,6 +54,7 @@ func (i *Installation) Replicas(ctx context.Context, question Question) ([]*Repl
 	if err != nil {
 		return nil, err
 	}
+	i.renewToken(ctx)
 	var replicas []*Replica
 	var asking errgroup.Group
 	asking.SetLimit(askAtOnce)
@@ -79,13 +83,24 @@ func (i *Installation) retired(pod *corev1.Pod) bool {
 	return pod.DeletionTimestamp != nil || !i.OnHosts && (pod.Status.Phase == corev1.PodFailed || pod.Status.Phase == corev1.PodSucceeded)
 }
 
-// readPage goes by the apiserver's proxy, which needs no kubelet. Where a
-// firewall or allowedSources keeps that out, a port-forward gets in.
+// renewToken may leave none: a replica on the apiserver's own host asks for no token.
+func (i *Installation) renewToken(ctx context.Context) {
+	if time.Since(i.tokenTime) > api.TokenLife/2 {
+		i.token, i.tokenErr = i.client.Token(ctx, i.Namespace, StatusAccount)
+		i.tokenTime = time.Now()
+	}
+}
+
+// readPage goes by the apiserver's proxy, which needs no kubelet. Where a firewall,
+// allowedSources or the lack of a token keeps that out, a port-forward gets in.
 func readPage[T any](ctx context.Context, i *Installation, pod *corev1.Pod, path string) (page T, err error) {
 	port := i.Flags.Port("metrics-port", overview.DefaultMetricsPort)
 	limited, cancel := context.WithTimeout(ctx, pageTimeout)
 	defer cancel()
-	body, err := i.client.Pods(pod.Namespace).Proxy(limited, fmt.Sprint(pod.Name, ":", port), path)
+	body, err := i.client.Pods(pod.Namespace).Proxy(limited, fmt.Sprint(pod.Name, ":", port), path, http.Header{overview.TokenHeader: {i.token}})
+	if apierrors.IsForbidden(err) && !api.Denied(err) {
+		err = cmp.Or(i.tokenErr, err)
+	}
 	if err != nil {
 		var second error
 		if body, second = i.readForwarded(ctx, pod, port, path); second != nil {

@@ -23,6 +23,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 	"culvert.dev/culvert/pkg/server/internal/agents"
+	"culvert.dev/culvert/pkg/server/internal/shares"
 )
 
 // A stream whose metadata has this pair asks for announcements.
@@ -50,6 +51,7 @@ type announcement struct {
 // Host serves the links that other replicas dial to this one.
 type Host struct {
 	agents *agents.Registry
+	shares *shares.Shares
 	config link.Config
 
 	mu          sync.Mutex
@@ -71,8 +73,8 @@ type subscriber struct {
 }
 
 // NewHost returns a host that offers the registry's agents.
-func NewHost(registry *agents.Registry, budget *link.Budget) *Host {
-	h := &Host{agents: registry, config: linkConfig(budget), guests: map[string]*guest{}, subscribers: map[*subscriber]struct{}{}}
+func NewHost(registry *agents.Registry, budget *link.Budget, streams *shares.Shares) *Host {
+	h := &Host{agents: registry, shares: streams, config: linkConfig(budget), guests: map[string]*guest{}, subscribers: map[*subscriber]struct{}{}}
 	h.config.OnStream = h.serve
 	return h
 }
@@ -220,7 +222,12 @@ func (h *Host) forward(near *link.Stream) {
 		near.Reset(&link.Error{Code: link.CodeLinkLost, Message: "its agent has just left the replica that held it"})
 		return
 	}
-	far, err := agent.Session.Open(target)
+	var far *link.Stream
+	target, leave, err := h.shares.TakeForwarded(target)
+	if err == nil {
+		defer leave()
+		far, err = agent.Session.Open(target)
+	}
 	if err != nil {
 		why, ok := errors.AsType[*link.Error](err)
 		if !ok {

@@ -19,6 +19,7 @@ const auditQueue = 4096
 type Record struct {
 	Time          time.Time `json:"time"`
 	Source        string    `json:"source"`
+	User          string    `json:"user,omitempty"`
 	Door          door.Kind `json:"door"`
 	Target        string    `json:"target"`
 	Node          string    `json:"node"`

@@ -16,7 +16,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/door"
+	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/internal/throttle"
@@ -38,6 +40,8 @@ type Reporter struct {
 
 	// Separate throttles, so that one kind of flood cannot hide another.
 	refusalLines, strangerLines, linkLines, nodeEvents, clashEvents *throttle.Repeats
+
+	unlisted latest.Value[overview.Caller]
 
 	connections *prometheus.CounterVec
 	bytes       *prometheus.CounterVec
@@ -78,6 +82,9 @@ func (r *Reporter) Carried(request door.Request, outcome string) {
 // Refused reports a refusal, on the nodes concerned too.
 func (r *Reporter) Refused(request door.Request, why *refusal.Error, nodes ...*route.Node) {
 	r.connections.WithLabelValues(string(request.Door), string(why.Reason)).Inc()
+	if why.Reason == refusal.Unauthorized && !request.Door.TakesTokens() {
+		r.unlisted.Set(overview.Caller{Source: request.Source.Addr(), Door: string(request.Door), Host: request.Host, Port: request.Port, Time: time.Now()})
+	}
 	topic := string(why.Reason) + " " + why.Node
 	if why.Reason == refusal.Limit {
 		topic = why.Message // One limit must not hide another.
@@ -89,6 +96,9 @@ func (r *Reporter) Refused(request door.Request, why *refusal.Error, nodes ...*r
 		r.warn(r.nodeEvents, node, string(why.Reason), why.Message)
 	}
 }
+
+// Unlisted returns the last caller that was refused for its address alone.
+func (r *Reporter) Unlisted() overview.Caller { return r.unlisted.Get() }
 
 // Rejected reports a caller that never named a target.
 func (r *Reporter) Rejected(kind door.Kind, source netip.AddrPort, why *refusal.Error) {

@@ -64,7 +64,8 @@ func (r *Router) anotherAnswers(name string) bool {
 	defer cancel()
 	member, _ := members.OfLink(name)
 	others := slices.DeleteFunc(r.ways(member), func(w way) bool { return w.name == name })
-	stream, _, _ := openFirst(ctx, others, "", members.APIServerPort) // Why none answered makes no difference.
+	// Why none answered makes no difference.
+	stream, _, _ := openFirst(ctx, others, func(w way) link.Target { return link.Target{Node: w.name, Port: members.APIServerPort} })
 	if stream == nil {
 		return false
 	}

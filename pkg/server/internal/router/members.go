@@ -9,11 +9,13 @@ import (
 	"strings"
 	"time"
 
+	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 	"culvert.dev/culvert/pkg/server/internal/report"
+	"culvert.dev/culvert/pkg/server/internal/shares"
 )
 
 // agentHeadStart is how long one of a member's agents may be silent before the next is asked too.
@@ -35,12 +37,23 @@ type way struct {
 	forwarded bool
 }
 
+func forMember(request door.Request) bool {
+	if request.Door != door.Proxy {
+		return request.Door == door.Members
+	}
+	_, ok := members.ParseHost(request.Host)
+	return ok
+}
+
 // routeToMember never dials directly, and never reaches a node.
 func (r *Router) routeToMember(ctx context.Context, p *path) error {
 	target, ok := members.ParseHost(p.request.Host)
 	if !ok {
 		return refusal.New(refusal.UnknownMember, "", "this port serves only member clusters, as NAME.%s or SERVICE.NAMESPACE.svc.NAME.%[1]s, and not %q",
 			members.Domain, p.request.Host)
+	}
+	if r.options.Members == nil {
+		return refusal.New(refusal.UnknownMember, "", "this cluster takes no members; set the chart's members.enabled")
 	}
 	if _, exists := r.options.Members.UID(target.Member); !exists {
 		if err := r.options.Members.Ready(); err != nil {
@@ -56,8 +69,13 @@ func (r *Router) routeToMember(ctx context.Context, p *path) error {
 		}
 		return noAgent(target.Member)
 	}
+	if err := r.takeShare(shares.OfMember(target.Member), p); err != nil {
+		return memberRefusal(target.Member, err)
+	}
 	p.outcome, p.leg = report.Tunnelled, startDial(ctx, func(ctx context.Context) (io.ReadWriteCloser, error) {
-		stream, taken, err := openFirst(ctx, ways, target.Service, p.request.Port)
+		stream, taken, err := openFirst(ctx, ways, func(w way) link.Target {
+			return p.linkTarget(link.Target{Node: w.name, Meta: link.Meta{members.ServiceKey: target.Service}}, w.forwarded)
+		})
 		if err != nil {
 			return nil, memberRefusal(target.Member, err)
 		}
@@ -101,7 +119,7 @@ func (r *Router) MemberHealth(member string) (said []members.Health) {
 // openFirst returns the first stream that an agent confirms. It asks the next
 // agent when one refuses or has had its head start, so that a dead one, which
 // may look linked for seconds, costs a caller little.
-func openFirst(ctx context.Context, ways []way, service string, port uint16) (*link.Stream, way, error) {
+func openFirst(ctx context.Context, ways []way, target func(way) link.Target) (*link.Stream, way, error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	type result struct {
@@ -111,7 +129,7 @@ func openFirst(ctx context.Context, ways []way, service string, port uint16) (*l
 	}
 	results := make(chan result)
 	ask := func(w way) {
-		stream, err := w.session.Open(link.Target{Node: w.name, Port: port, Meta: link.Meta{members.ServiceKey: service}})
+		stream, err := w.session.Open(target(w))
 		if err == nil {
 			err = stream.Confirmed(ctx)
 		}

@@ -35,6 +35,8 @@ type path struct {
 	began   time.Time
 	node    *route.Node // nil if the target is no node
 	member  string      // empty if it is no member
+	user    string      // whose token the caller showed
+	leave   func()      // gives back the caller's share of the link
 	leg     leg
 	target  io.ReadWriteCloser // set by Ready
 
@@ -136,9 +138,11 @@ func (p *path) refused(why *refusal.Error) {
 }
 
 func (p *path) end() {
+	p.leave()
 	record := report.Record{
 		Time:          p.began.UTC(),
 		Source:        "local socket",
+		User:          p.user,
 		Door:          p.request.Door,
 		Target:        p.request.Host,
 		Member:        p.member,
@@ -161,7 +165,7 @@ func (p *path) end() {
 // recheck lets a path go on if its address has merely become nobody's, as when
 // a node moves: a shell that is open there still reaches the node it meant.
 func (p *path) recheck(view *cluster.View) {
-	if p.request.Door == door.Members {
+	if forMember(p.request) {
 		return // A member's streams end with its links.
 	}
 	now, err := decide(view, p.request)

@@ -19,6 +19,8 @@ import (
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/replicas"
 	"culvert.dev/culvert/pkg/server/internal/report"
+	"culvert.dev/culvert/pkg/server/internal/shares"
+	"culvert.dev/culvert/pkg/server/internal/tokens"
 )
 
 // clearlyNewer is how much later an agent must have linked elsewhere for this
@@ -34,6 +36,10 @@ type Options struct {
 	// Unaware says why this replica cannot know of any link yet. It may be nil.
 	Unaware  func() error
 	Reporter *report.Reporter
+	// KubeletPort is the one port of a node that authenticates its own callers.
+	KubeletPort uint16
+	Authorize   func(ctx context.Context, source netip.Addr, token string, right tokens.Right) (user string, err error)
+	Shares      *shares.Shares
 	// Members is nil unless the members' door is served.
 	Members *Members
 }
@@ -55,7 +61,7 @@ func New(options Options) *Router {
 
 // Open implements door.Router.
 func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, error) {
-	p := &path{router: r, request: request, began: time.Now()}
+	p := &path{router: r, request: request, began: time.Now(), leave: func() {}}
 	view := r.options.View()
 	if err := r.route(ctx, view, p); err != nil {
 		why := refusal.From(err)
@@ -75,26 +81,32 @@ func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, err
 
 // route gives p its leg.
 func (r *Router) route(ctx context.Context, view *cluster.View, p *path) error {
-	if p.request.Door == door.Members {
+	if err := r.admit(ctx, view, p); err != nil {
+		return err
+	}
+	if forMember(p.request) {
 		return r.routeToMember(ctx, p)
 	}
 	decision, err := decide(view, p.request)
 	if p.node = decision.Node; err == nil {
-		p.leg, p.outcome, err = r.start(ctx, decision, p.request)
+		p.leg, p.outcome, err = r.start(ctx, decision, p)
 	}
 	return err
 }
 
-func (r *Router) start(ctx context.Context, decision route.Decision, request door.Request) (leg, string, error) {
+func (r *Router) start(ctx context.Context, decision route.Decision, p *path) (leg, string, error) {
 	if decision.Node == nil || !decision.Node.Edge {
-		return dialDirect(ctx, decision, request), report.Direct, nil
+		return dialDirect(ctx, decision, p.request), report.Direct, nil
 	}
 	node := decision.Node.Name
 	session, replica := r.Locate(node)
 	if session == nil {
 		return nil, "", r.unlinked(node)
 	}
-	stream, err := session.Open(link.Target{Node: node, Port: request.Port})
+	if err := r.takeShare(node, p); err != nil {
+		return nil, "", linkRefusal(node, err)
+	}
+	stream, err := session.Open(p.linkTarget(link.Target{Node: node}, replica != ""))
 	if err != nil {
 		return nil, "", linkRefusal(node, err)
 	}
@@ -149,7 +161,7 @@ func (r *Router) Count() int {
 // concerned returns the nodes whose Events should tell of a refusal.
 func (r *Router) concerned(request door.Request, why *refusal.Error) []*route.Node {
 	view := r.options.View()
-	if view == nil || request.Door == door.Members {
+	if view == nil || forMember(request) {
 		return nil
 	}
 	if node := view.Table.Node(why.Node); node != nil {

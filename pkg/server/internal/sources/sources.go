@@ -1,6 +1,9 @@
-// Package sources decides whose connections the doors, DNS and metrics serve.
+// Package sources decides by their addresses whose connections the server
+// takes, and how many.
 //
-// It is a fence, not authentication: a NodePort or a NAT makes outsiders look local.
+// An address is no credential: a NodePort or a NAT makes outsiders look local,
+// and masquerading makes a pod look like its host. Only this process's own
+// addresses cannot be borrowed so, as no packet to them is masqueraded here.
 package sources
 
 import (
@@ -68,12 +71,20 @@ func (h *Hosts) Local(address netip.Addr) bool {
 	return address.IsLoopback() || slices.Contains(h.interfaces.Get(), address)
 }
 
+// Own reports whether a connection comes from this machine.
+func (h *Hosts) Own(source netip.Addr) bool {
+	return h.Local(source) || slices.Contains(h.configured, source)
+}
+
+// Within reports whether any of the ranges holds an address.
+func Within(ranges []netip.Prefix, address netip.Addr) bool {
+	return slices.ContainsFunc(ranges, func(r netip.Prefix) bool { return r.Contains(address) })
+}
+
 // Fence returns the test for one port. With no ranges it allows private ones.
 func (h *Hosts) Fence(ranges []netip.Prefix) func(netip.Addr) bool {
 	return func(source netip.Addr) bool {
 		source = source.Unmap().WithZone("")
-		return (len(ranges) == 0 && Private(source)) ||
-			slices.ContainsFunc(ranges, func(r netip.Prefix) bool { return r.Contains(source) }) ||
-			h.Local(source) || slices.Contains(h.configured, source) || h.isReplica(source)
+		return (len(ranges) == 0 && Private(source)) || Within(ranges, source) || h.Own(source) || h.isReplica(source)
 	}
 }

@@ -1,0 +1,46 @@
+package door
+
+import (
+	"context"
+	"encoding/base64"
+	"net"
+	"net/http"
+	"strings"
+)
+
+// challenge has clients that hold a password back until they are asked send it.
+const challenge = `Basic realm="culvert"`
+
+// ServeProxy serves an HTTP proxy, with CONNECT and plain requests, for callers that show a token.
+func (d *Doors) ServeProxy(ctx context.Context, l net.Listener) error {
+	return d.serve(ctx, l, Proxy, func(ctx context.Context, c *caller) {
+		head, why := d.readHead(c)
+		switch {
+		case head.Request == nil:
+		case head.Request.Method == http.MethodConnect:
+			why = d.connect(ctx, c, head, d.carryConnected)
+		default:
+			d.serveRequests(ctx, c)
+		}
+		if why != nil {
+			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
+		}
+	})
+}
+
+// takeToken removes the caller's token from a request, and returns it. It is a
+// bearer token, or the password of a proxy's URL. A client that can read a token
+// from a file only for the target, as Prometheus does, may send it as Authorization.
+func takeToken(header http.Header) string {
+	name := "Proxy-Authorization"
+	if header.Get(name) == "" {
+		name = "Authorization"
+	}
+	scheme, value, _ := strings.Cut(header.Get(name), " ")
+	header.Del(name)
+	if strings.EqualFold(scheme, "Basic") {
+		decoded, _ := base64.StdEncoding.DecodeString(strings.TrimSpace(value)) // The apiserver refuses what is left of it.
+		_, value, _ = strings.Cut(string(decoded), ":")
+	}
+	return strings.TrimSpace(value)
+}

@@ -1,0 +1,66 @@
+package door
+
+import (
+	"bufio"
+	"encoding/base64"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+
+	"culvert.dev/culvert/pkg/internal/refusal"
+)
+
+func TestProxyTakesTheTokenAndPassesItToNoTarget(t *testing.T) {
+	password := base64.StdEncoding.EncodeToString([]byte("prometheus:a.b-c\n"))
+	for header, kept := range map[string]string{
+		"Proxy-Authorization: Bearer a.b-c":                                   "",
+		"Proxy-Authorization: basic " + password:                              "",
+		"Authorization: Bearer a.b-c":                                         "",
+		"Proxy-Authorization: Bearer a.b-c\r\nAuthorization: Bearer exporter": "Bearer exporter",
+	} {
+		f := start(t, Proxy)
+		say(t, f.dial(), "GET http://edge-1:9100/metrics HTTP/1.1\r\nHost: edge-1:9100\r\n"+header+"\r\n\r\n")
+		plain := f.next("edge-1", 9100)
+		got := must(http.ReadRequest(bufio.NewReader(plain.far)))
+		if plain.request.Token != "a.b-c" || got.RequestURI != "/metrics" || got.Header.Get("Authorization") != kept || got.Header.Get("Proxy-Authorization") != "" {
+			t.Errorf("%q gave token %q, and the target got %s %v", header, plain.request.Token, got.RequestURI, got.Header)
+		}
+
+		caller := f.dial()
+		say(t, caller, "CONNECT edge-1:9443 HTTP/1.1\r\n"+header+"\r\n\r\nhello")
+		tunnel := f.next("edge-1", 9443)
+		tunnel.verdict <- nil
+		hear(t, caller, connectOK)
+		hear(t, tunnel.far, "hello")
+		if tunnel.request.Token != "a.b-c" || tunnel.request.Door != Proxy || tunnel.request.Standing != Stranger {
+			t.Errorf("%q gave %+v", header, tunnel.request)
+		}
+	}
+}
+
+func TestRefusedCallersAreToldAndDisconnected(t *testing.T) {
+	const get = "GET http://edge-1:9100/ HTTP/1.1\r\nHost: edge-1:9100\r\n\r\n"
+	for _, c := range []struct {
+		door    Kind
+		request string
+		reason  refusal.Reason
+		status  int
+	}{
+		{Proxy, get, refusal.Unauthorized, http.StatusProxyAuthRequired},
+		{Proxy, connectEdge, refusal.Unauthorized, http.StatusProxyAuthRequired},
+		{Proxy, get, refusal.NoAgent, http.StatusServiceUnavailable},
+		{PlainHTTP, get, refusal.Unauthorized, http.StatusForbidden},
+		{PlainHTTP, get, refusal.UnknownNode, http.StatusInternalServerError},
+		{PlainHTTP, "GET / HTTP/1.1\r\nHost: a:0\r\n\r\n", refusal.BadRequest, http.StatusInternalServerError},
+	} {
+		caller := start(t, c.door, refusing(refusal.New(c.reason, "", "no"))).dial()
+		say(t, caller, c.request)
+		all := string(must(io.ReadAll(caller)))
+		response := must(http.ReadResponse(bufio.NewReader(strings.NewReader(all)), nil))
+		challenged := response.Header.Get("Proxy-Authenticate") != ""
+		if response.StatusCode != c.status || challenged != (c.status == http.StatusProxyAuthRequired) || !strings.Contains(all, string(c.reason)) {
+			t.Errorf("%s at door %s: %q", c.reason, c.door, all)
+		}
+	}
+}

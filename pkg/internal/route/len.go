@@ -1,0 +1,4 @@
+package route
+
+// Len counts the nodes.
+func (t *Table) Len() int { return len(t.nodes) }
