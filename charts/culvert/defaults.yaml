@@ -80,11 +80,14 @@ monitoring:
 intercept:
   enabled: true
   backend: auto
+  ports: []
+  exclude: []
 dns:
   enabled: true
   clusterIP: ""
   answer: []
   nodeRange: []
+  aliases: []
   upstream: []
   clusterDomain: cluster.local
   yurtTunnelNodes: false

@@ -147,6 +147,12 @@ intercept:
   enabled: true # false: the server needs no privilege
   # auto; nft or legacy, the two kinds of iptables; or native, for nftables alone.
   backend: auto
+  # An edge node's real address leads only to its kubelet. These listed ports are taken
+  # there too, at every door, and so from any other machine that has the address.
+  ports: []
+  # CIDRs in which no address is taken for an edge node's, such as your cloud's network.
+  # The pod ranges in Nodes, and in the routes of the server's host, always count.
+  exclude: []
 
 # By-name mode: Service culvert-dns answers for node names.
 dns:
@@ -158,6 +164,9 @@ dns:
   answer: []
   # CIDRs that nothing else uses, at most one of each family. Empty: 247.0.0.0/8 and fdc7:f7::/64.
   nodeRange: []
+  # The one-word Hostname addresses that may stand for their nodes, such as "till-*".
+  # Any node can claim a name that matches. Empty: a node has only its own name.
+  aliases: []
   # Where other names go: IP or IP:port. Empty: the cluster's DNS Service,
   # else the host's resolvers.
   upstream: []

@@ -15,5 +15,9 @@ ports:
   # yurt-tunnel always carried it. Set 0 if nothing uses it.
   kubeletReadOnly: 10255
 
+intercept:
+  # yurt-tunnel caught every listed port at the nodes' addresses. Add those that your callers dial that way.
+  ports: [10255]
+
 dns:
   yurtTunnelNodes: true

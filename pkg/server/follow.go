@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/internal/dnat"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/pki"
@@ -41,7 +42,10 @@ func (s *server) applyView(view *cluster.View) {
 		return
 	}
 	if s.interceptor != nil {
-		s.interceptor.Set(view.Table.Captured(), view.Ports.All())
+		s.interceptor.Set(dnat.Capture{
+			Addresses: view.Table.Captured(), Ports: view.ByAddress, TunnelRanges: s.tunnelRanges,
+			TunnelPorts: slices.DeleteFunc(view.Ports.All(), func(port uint16) bool { return slices.Contains(view.ByAddress, port) }),
+		})
 	}
 	s.router.Recheck(view)
 	s.agents.RecheckNodes()

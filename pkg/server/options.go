@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -57,11 +58,14 @@ type options struct {
 	intercept    bool
 	backend      string
 	resyncPeriod time.Duration
+	byAddress    *daemon.List[uint16]
+	excluded     *daemon.List[netip.Prefix]
 
 	serveDNS      bool
 	dnsAnswer     *daemon.List[netip.Addr]
 	dnsNodeRanges *daemon.List[netip.Prefix]
 	dnsUpstreams  *daemon.List[netip.AddrPort]
+	aliases       *daemon.List[string]
 	clusterDomain string
 	yurtHosts     bool
 
@@ -104,6 +108,9 @@ func newOptions() *options {
 		members:         port{name: "members", purpose: "HTTP CONNECT to member clusters", number: 10292, allowed: ranges()},
 		allowed:         ranges(),
 		hostAddresses:   daemon.NewAddresses(),
+		byAddress:       daemon.NewList("ports", parsePort),
+		excluded:        ranges(),
+		aliases:         daemon.NewList("patterns", nodes.ParseAlias),
 		dnsAnswer:       daemon.NewAddresses(),
 		dnsNodeRanges:   ranges(),
 		dnsUpstreams:    daemon.NewList("addresses", parseUpstream),
@@ -162,12 +169,15 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 
 	flags.BoolVar(&o.intercept, "intercept", true, "catch connections to edge nodes' addresses")
 	flags.StringVar(&o.backend, "iptables-backend", "auto", "auto, nft or legacy, or native for nftables without iptables and ipset")
+	flags.Var(o.byAddress, "intercept-ports", "listed ports, beside the kubelet's, that edge nodes' real addresses lead to")
+	flags.Var(o.excluded, "intercept-exclude", "ranges in which no address is taken for an edge node's")
 	flags.DurationVar(&o.resyncPeriod, "resync-period", 10*time.Second, "how soon rules that others removed come back")
 
 	flags.BoolVar(&o.serveDNS, "dns", true, "answer DNS queries for node names")
 	flags.Var(o.dnsAnswer, "dns-answer", "the addresses that an edge node's name resolves to (default: its tunnel address on a server's host, Service culvert's elsewhere)")
 	flags.Var(o.dnsNodeRanges, "dns-node-range", "unused ranges for edge nodes' tunnel addresses, at most one of each family (default: "+cluster.DefaultNodeRange4+" and "+cluster.DefaultNodeRange6+")")
 	flags.Var(o.dnsUpstreams, "dns-upstream", "where to send other queries, as IP[:port] (default: the cluster's DNS Service, then the host's resolvers)")
+	flags.Var(o.aliases, "dns-aliases", "the Hostname addresses that may stand for their nodes; * matches any text")
 	flags.StringVar(&o.clusterDomain, "cluster-domain", "cluster.local", "the cluster's DNS domain")
 	flags.BoolVar(&o.yurtHosts, "yurt-tunnel-nodes", false, "also write the records to ConfigMap yurt-tunnel-nodes, in yurt-tunnel's format")
 
@@ -205,4 +215,12 @@ func parseUpstream(text string) (netip.AddrPort, error) {
 		return upstream, fmt.Errorf("%q is not an IP address with an optional port", text)
 	}
 	return upstream, nil
+}
+
+func parsePort(text string) (uint16, error) {
+	port, err := strconv.ParseUint(text, 10, 16)
+	if err != nil || port == 0 {
+		return 0, fmt.Errorf("%q is not a port from 1 to 65535", text)
+	}
+	return uint16(port), nil
 }

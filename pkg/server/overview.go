@@ -13,7 +13,7 @@ import (
 
 // addOverview adds the pages that the kubectl plugin reads.
 func (s *server) addOverview(routes *http.ServeMux) {
-	host := &inspect.Host{NodeName: s.nodeName, Rules: s.intercept}
+	host := &inspect.Host{NodeName: s.nodeName, Interceptor: s.interceptor}
 	routes.Handle("GET /replica", s.private(func(w http.ResponseWriter, r *http.Request) {
 		writeJSON(w, s.describeReplica(host.Inspect(r.Context(), s.cluster.Views.Get())))
 	}))

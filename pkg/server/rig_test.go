@@ -184,7 +184,7 @@ func (r *rig) run(task func(context.Context)) {
 
 func (r *rig) setNodes(nodes ...route.Node) {
 	listed, _ := ports.Parse(map[string]string{"http-proxy-ports": "9100", "connect-ports": "22"}, kubeletPort)
-	view := &cluster.View{Table: route.NewTable(nodes, func(netip.Addr) bool { return false }), Ports: listed}
+	view := &cluster.View{Table: route.NewTable(nodes, func(netip.Addr) bool { return false }), Ports: listed, ByAddress: listed.All()}
 	r.view.Set(view)
 	for _, each := range r.replicas {
 		each.router.Recheck(view)

@@ -54,7 +54,7 @@ func (o *options) run(stop context.Context) error {
 	defer start(stop, s.publishAPIServer)()
 	stopIntercepting := func() {}
 	if s.interceptor != nil {
-		stopIntercepting = start(lasting, s.interceptor.Run)
+		stopIntercepting = s.startIntercepting(lasting)
 	}
 
 	select {
@@ -62,9 +62,7 @@ func (o *options) run(stop context.Context) error {
 		s.drain(serving)
 	case <-serving.Done():
 	}
-	if stopIntercepting(); s.interceptor != nil {
-		s.settleRules(lasting)
-	}
+	stopIntercepting()
 	s.guests.Close()
 	s.agents.Close()
 	goodbyes := time.After(tether.GoodbyeTime)
@@ -118,11 +116,21 @@ func (s *server) drain(ctx context.Context) {
 	})
 }
 
-func (s *server) settleRules(ctx context.Context) {
+// startIntercepting returns a function that ends it, and settles what becomes of the rules.
+func (s *server) startIntercepting(ctx context.Context) (end func()) {
+	successors := successor.NewWatch(s.client, s.namespace, s.daemonSet, s.nodeName)
+	stopWatching, stopSyncing := start(ctx, successors.Run), start(ctx, s.interceptor.Run)
+	return func() {
+		defer stopWatching()
+		stopSyncing()
+		settleRules(ctx, successors.None(ctx))
+	}
+}
+
+func settleRules(ctx context.Context, noSuccessor string) {
 	logger := klog.FromContext(ctx)
-	doubt := successor.Due(ctx, s.client, s.namespace, s.daemonSet, s.nodeName)
-	if doubt == nil {
-		logger.Info("Leaving the interception rules to this host's next server")
+	if noSuccessor == "" {
+		logger.Info("Leaving the interception rules to this host's next server; if none comes, run culvert-server cleanup here")
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, cleanupTimeout)
@@ -131,5 +139,5 @@ func (s *server) settleRules(ctx context.Context) {
 		logger.Error(err, "Rules remain; run culvert-server cleanup on this host")
 		return
 	}
-	logger.Info("Removed the interception rules, as no successor is certain", "cause", doubt)
+	logger.Info("Removed the interception rules, as no server will follow on this host", "cause", noSuccessor)
 }

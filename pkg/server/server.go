@@ -93,6 +93,10 @@ func newServer(ctx context.Context, o *options, p parsed, opened *sockets) (*ser
 		ReadOnlyPort: o.readOnlyPort,
 		DNSAnswer:    o.dnsAnswer.Values,
 		NodeRanges:   s.tunnelRanges,
+		ByAddress:    o.byAddress.Values,
+		Excluded:     o.excluded.Values,
+		Aliases:      o.aliases.Values,
+		PodRoutes:    dnat.PodRoutes,
 	})
 	if o.intercept {
 		s.interceptor = dnat.New(dnat.Options{Backend: p.backend, DoorPort: o.address.number, Resync: o.resyncPeriod})

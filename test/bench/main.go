@@ -50,7 +50,7 @@ func sections() []section {
 		{name: "members", measure: measureMembers, ownCluster: true},
 		{name: "apiserver-fleet", measure: measureFleetThroughAPIServer, ownCluster: true},
 		{name: "exec", measure: onRealCluster(measureExec), ownCluster: true},
-		{name: "apiserver-stream", measure: onRealCluster(measureStreamThroughAPIServer, "--set", fmt.Sprint("ports.http=", targetPort)), ownCluster: true},
+		{name: "apiserver-stream", measure: onRealCluster(measureStreamThroughAPIServer, "--set", fmt.Sprintf("ports.http=%d,intercept.ports=%[1]d", targetPort)), ownCluster: true},
 	}
 }
 

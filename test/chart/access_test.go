@@ -59,7 +59,7 @@ func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 		"culvert-system: get pods",
 		"culvert-system: get,update leases culvert-leader",
 		"culvert-system: create leases",
-		"culvert-system: get daemonsets culvert-server",
+		"culvert-system: get,list,watch daemonsets culvert-server",
 		"default: create,patch events",
 		"kube-public: get configmaps cluster-info",
 	})

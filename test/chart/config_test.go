@@ -85,11 +85,12 @@ func TestKubeadmAppliesTheByNamePatch(t *testing.T) {
 	}
 	const file = "/kube-apiserver+json.yaml"
 	edited := t.TempDir()
-	write(t, edited+file, strings.NewReplacer("{CULVERT_DNS}", "10.96.0.53", "{HOST_DNS}", "127.0.0.53").Replace(string(read(t, root+"/config/kubeadm"+file))))
+	write(t, edited+file, strings.NewReplacer("{CULVERT_DNS}", "10.96.0.53").Replace(string(read(t, root+"/config/kubeadm"+file))))
 	pod := patchedAPIServer(t, edited)
 	want(t, "policy", pod.DNSPolicy, corev1.DNSNone)
 	want(t, "resolver", pod.DNSConfig, &corev1.PodDNSConfig{
-		Nameservers: []string{"10.96.0.53", "127.0.0.53"},
+		Nameservers: []string{"10.96.0.53"},
+		Searches:    []string{"cluster.local"},
 		Options:     []corev1.PodDNSConfigOption{{Name: "ndots", Value: new("0")}, {Name: "timeout", Value: new("1")}},
 	})
 	command := pod.Containers[0].Command

@@ -1,7 +1,6 @@
 package chart_test
 
 import (
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -45,17 +44,16 @@ func TestNotesGiveTheNextSteps(t *testing.T) {
 
 func TestTheNotesCommandPrintsPodSettings(t *testing.T) {
 	command := regexp.MustCompile(`printf 'dnsPolicy: (?:.*\\\n)*.*`).FindString(notes(t, ""))
-	resolvers := filepath.Join(t.TempDir(), "resolv.conf")
-	write(t, resolvers, "# comment\nnameserver 192.0.2.53\nnameserver 192.0.2.54\n")
 	const kubectl = `kubectl() { [ "$2 $5" = "edge culvert-dns" ] && echo 10.96.7.7; }; `
-	printed := run(t, "sh", "-c", kubectl+strings.Replace(command, "/etc/resolv.conf", resolvers, 1))
+	printed := run(t, "sh", "-c", kubectl+command)
 
 	var pod corev1.PodSpec
 	if err := yaml.UnmarshalStrict([]byte(printed), &pod); err != nil {
 		t.Fatalf("%v in:\n%s", err, printed)
 	}
 	want(t, "settings", pod, corev1.PodSpec{DNSPolicy: corev1.DNSNone, DNSConfig: &corev1.PodDNSConfig{
-		Nameservers: []string{"10.96.7.7", "192.0.2.53"},
+		Nameservers: []string{"10.96.7.7"},
+		Searches:    []string{"cluster.local"},
 		Options:     []corev1.PodDNSConfigOption{{Name: "ndots", Value: new("0")}, {Name: "timeout", Value: new("1")}},
 	}})
 }

@@ -190,6 +190,7 @@ func TestOtherStringsRefuseHostileText(t *testing.T) {
 		server.address server.priorityClassName agent.apiServer agent.caConfigMap agent.stateHostPath agent.imageTag
 		agent.maxUnavailable agent.priorityClassName certificates.lifetime certificates.caSecret
 		certificates.revokedNodes dns.clusterIP dns.answer dns.upstream dns.clusterDomain ports.http
+		dns.aliases intercept.ports intercept.exclude
 		egress.tlsSecret egress.clients konnectivity.tlsSecret konnectivity.serviceAccount konnectivity.audience
 		ports.existingConfigMap allowedSources.default limits.handshakeTimeout server.kind ports.kubelet dns.enabled`) {
 		t.Run(name, func(t *testing.T) { wantRefused(t, setting(name, quoted(t, hostile)), name, "is not") })

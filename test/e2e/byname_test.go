@@ -40,20 +40,29 @@ func TestByName(t *testing.T) {
 		eventually(t, "the link through the new apiserver", func() error { return tryExec(t, lab.EdgeA) })
 	})
 
+	readBanner := func(address netip.Addr, node string) error {
+		conn, err := cluster.ControlPlane().DialContext(t.Context(), "tcp", at(address, bannerPort))
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		conn.SetDeadline(time.Now().Add(5 * time.Second))
+		banner, err := io.ReadAll(conn)
+		return greeting(node, string(banner), err)
+	}
 	t.Run("a protocol in which the node speaks first, over IPv4 and IPv6", func(t *testing.T) {
 		for _, node := range []string{lab.EdgeB, lab.EdgeC} {
 			serve(t, cluster.Host(node), fmt.Sprint(":", bannerPort), func(conn net.Conn) { fmt.Fprintln(conn, "hello from", node) })
 		}
-		testTunnelAddresses(t, func(address netip.Addr, node string) error {
-			conn, err := cluster.ControlPlane().DialContext(t.Context(), "tcp", at(address, bannerPort))
-			if err != nil {
-				return err
-			}
-			defer conn.Close()
-			conn.SetDeadline(time.Now().Add(5 * time.Second))
-			banner, err := io.ReadAll(conn)
-			return greeting(node, string(banner), err)
-		})
+		testTunnelAddresses(t, readBanner)
+	})
+
+	t.Run("on that port, an edge node's real address is another machine's", func(t *testing.T) {
+		addTwin(t, lab.EdgeA)
+		address := cluster.Host(lab.EdgeA).IPv4()
+		serve(t, cluster.Host("twin"), at(address, bannerPort), func(conn net.Conn) { fmt.Fprintln(conn, "hello from twin") })
+		check(t, readBanner(address, "twin"))
+		check(t, contains(runPlugin(t, "check", lab.EdgeA), fmt.Sprintf("add %d to the chart's intercept.ports", bannerPort)))
 	})
 
 	t.Run("a pod on the server's host is given the Service", func(t *testing.T) {
@@ -118,6 +127,18 @@ func TestByName(t *testing.T) {
 		refusedAtOnce(t, lab.EdgeC, func() error { return tryExec(t, lab.EdgeC) })
 		refusedAtOnce(t, lab.EdgeC, func() error { return tryLogs(t, lab.EdgeC) })
 		reach(t, lab.EdgeB)
+	})
+
+	t.Run("without a server, no other resolver gives an edge node's name", func(t *testing.T) {
+		visits := addTwin(t, lab.EdgeA)
+		twin := cluster.Host("twin")
+		serve(t, twin, at(twin.IPv4(), kubeletPort), func(net.Conn) { visits.Add(1) })
+		serveUpstreamDNS(t, map[string]netip.Addr{lab.EdgeA: twin.IPv4()})
+		killServer(t, lab.Cloud1)
+		check(t, cluster.StartAPIServer(t.Context(), currentAPIServer)) // It needs no nameserver for that.
+		if check(t, failsWith(tryLogs(t, lab.EdgeA), "lookup edge-a")); visits.Load() != 0 {
+			t.Error("another machine was asked")
+		}
 	})
 }
 

@@ -229,6 +229,11 @@ func sysctl(t *testing.T, host *lab.Host, name, value string) {
 // kubernetes.io/os, so no pod is made for it.
 func addNodeObject(t *testing.T, name string, edge bool, addresses ...string) {
 	t.Helper()
+	addNodeLabelled(t, name, map[string]string{lab.EdgeLabel: strconv.FormatBool(edge)}, addresses...)
+}
+
+func addNodeLabelled(t *testing.T, name string, labels map[string]string, addresses ...string) {
+	t.Helper()
 	nodes := cluster.Client.CoreV1().Nodes()
 	undo(t, func(ctx context.Context) error {
 		if err := nodes.Delete(ctx, name, metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
@@ -236,7 +241,7 @@ func addNodeObject(t *testing.T, name string, edge bool, addresses ...string) {
 		}
 		return nil
 	})
-	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{lab.EdgeLabel: strconv.FormatBool(edge)}}}
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: labels}}
 	for _, address := range addresses {
 		node.Status.Addresses = append(node.Status.Addresses, corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: address})
 	}

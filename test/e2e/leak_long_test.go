@@ -54,7 +54,7 @@ func (f footprint) near(start footprint) bool {
 func TestLongRequestsLeakNothing(t *testing.T) {
 	const node, unlinked, openPort, closedPort = lab.EdgeA, lab.EdgeB, 9400, 9401
 	begin(t)
-	upgrade(t, "--set", fmt.Sprintf("ports.http={%d,%d}", openPort, closedPort),
+	upgrade(t, "--set", fmt.Sprintf("ports.http={%d,%d}", openPort, closedPort), "--set", fmt.Sprintf("intercept.ports={%d,%d}", openPort, closedPort),
 		"--set", "server.extraArgs={--profiling}", "--set", "agent.extraArgs={--profiling}")
 	startExporter(t, node, openPort)
 	blockAgent(t, unlinked)

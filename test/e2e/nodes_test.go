@@ -77,7 +77,14 @@ func TestEdgeNodeHasACloudNodesAddress(t *testing.T) {
 	begin(t)
 	host, address := cluster.ControlPlane(), cluster.Host(lab.EdgeA).IPv4()
 	visits := addTwin(t, lab.EdgeA)
-	addNodeObject(t, "cloud-twin", false, address.String())
+	addNodeLabelled(t, "cloud-twin", nil, address.String())
+	awaitEvent(t, lab.EdgeA, "AddressClash", "cloud-twin, which is newer and not labelled")
+	check(t, failsWith(tryLogs(t, lab.EdgeA), "cloud-twin is not labelled yet"))
+	if visits.Load() != 0 {
+		t.Error("a node without a label took the address")
+	}
+
+	check(t, cluster.Label(t.Context(), "cloud-twin", map[string]string{lab.EdgeLabel: "false"}))
 	within(t, 2*time.Second, "the address to be released", func() error { return captured(t, lab.Cloud1, false, address) })
 
 	conn, err := host.DialContext(t.Context(), "tcp", at(address, kubeletPort))
@@ -88,7 +95,6 @@ func TestEdgeNodeHasACloudNodesAddress(t *testing.T) {
 		t.Error("the address did not lead to the cloud node")
 	}
 	check(t, askKubelet(t, host, serviceIP(t, "culvert"), lab.EdgeA, lab.EdgeA))
-	awaitEvent(t, lab.EdgeA, "AddressClash", "cloud-twin")
 }
 
 func TestAddressChangesHands(t *testing.T) {

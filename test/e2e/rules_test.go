@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -156,6 +157,22 @@ func TestRulesComeBack(t *testing.T) {
 	})
 }
 
+func flushRules(t *testing.T, node string) {
+	shell(t, node, "iptables --wait -t nat -F CULVERT; ip6tables --wait -t nat -F CULVERT; ipset flush")
+}
+
+// restartServerAlone asks a server to stop while the apiserver is down, and waits for the next.
+func restartServerAlone(t *testing.T, node string) {
+	t.Helper()
+	if found, err := cluster.Node(node).Signal("culvert-server", syscall.SIGTERM); !found || err != nil {
+		t.Fatalf("stopping the server on %s: found %v, error %v", node, found, err)
+	}
+	eventually(t, "a new server", func() error {
+		_, err := status(server, node, "/readyz")
+		return failsWith(err, "waiting for the apiserver")
+	})
+}
+
 func TestServerIsReplaced(t *testing.T) {
 	begin(t)
 	visits := addTwin(t, lab.EdgeA)
@@ -173,6 +190,23 @@ func TestServerIsReplaced(t *testing.T) {
 		}
 	}()
 
+	t.Run("after its rules were flushed", func(t *testing.T) {
+		flushRules(t, lab.Cloud1)
+		dial, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		defer cancel()
+		if conn, err := host.DialContext(dial, "tcp", at(edge, kubeletPort)); err == nil {
+			conn.Close()
+		}
+		runPlugin(t, "check", lab.EdgeA)
+		check(t, captured(t, lab.Cloud1, true, edge))
+	})
+	t.Run("while its apiserver is down", func(t *testing.T) {
+		stopAPIServer(t)
+		restartServerAlone(t, lab.Cloud1)
+		check(t, failsWith(askKubelet(t, host, edge, "", lab.EdgeA), "has not yet read the nodes"))
+		check(t, cluster.StartAPIServer(t.Context(), currentAPIServer))
+		awaitLinked(t)
+	})
 	t.Run("while the address that an agent last used is silent", func(t *testing.T) {
 		awaitSettledLinks(t)
 		setReach(t, lab.VPN, lab.EdgeB)

@@ -43,9 +43,11 @@ func TestLongScrapers(t *testing.T) {
 	}
 	signKubelets(t, everyNode...) // The shipped files verify kubelets, as their programs do by default.
 	nameserver := serviceIP(t, "culvert-dns").String()
+	byAddress := []string{"--set", fmt.Sprintf("intercept.ports={%d,%d}", plainPort, tlsPort)}
+	upgrade(t, byAddress...)
 	pods := append(readyPods(t, agent, edgeNodes...), readyPods(t, server, lab.Cloud1)...)
 	rendered := nameService(t)
-	upgrade(t, "--values", labFile(t, example(t, "scrapers.md", "# values.yaml")))
+	upgrade(t, append(byAddress, "--values", labFile(t, example(t, "scrapers.md", "# values.yaml")))...)
 	installMetricsServer(t, nameserver) // It needs two rounds of scrapes, which pass meanwhile.
 
 	t.Run("by address a server may speak first", func(t *testing.T) {
@@ -77,7 +79,7 @@ func TestLongScrapers(t *testing.T) {
 		}
 	})
 
-	upgrade(t) // The ports close while the next two run.
+	upgrade(t, byAddress...) // The ports close while the next two run.
 	t.Run("CoreDNS answers from the ConfigMap", func(t *testing.T) {
 		coreDNS := startCoreDNS(t, example(t, "scrapers.md", "hosts /"), lab.Namespace, "culvert-nodes", "/etc/culvert")
 		awaitNodeNames(t, coreDNS, serviceIP(t, "culvert"))

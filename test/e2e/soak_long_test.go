@@ -8,8 +8,10 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"text/tabwriter"
@@ -33,6 +35,9 @@ type soak struct {
 	*testing.T
 	random  *rand.Rand
 	traffic *soakTraffic
+	raw     *rawTraffic
+	// twinVisits counts the connections to a cloud machine that has edge-a's address.
+	twinVisits *atomic.Int32
 
 	killed       map[types.UID]bool
 	certificates map[component]map[string]bool // the serial numbers that the survivors have had
@@ -58,6 +63,7 @@ var faults = []fault{
 	{func(s *soak) string { return s.cut("link reset", "tcp flags & rst == 0 reject with tcp reset") }, false},
 	{(*soak).flushRules, false},
 	{(*soak).restartAPIServer, false},
+	{(*soak).restartWithoutAPIServer, true},
 }
 
 // TestSoak is run by "make soak".
@@ -66,12 +72,16 @@ func TestSoak(t *testing.T) {
 	restoreAPIServer(t)
 	undo(t, startOverWithANewCA)
 	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
-	upgrade(t, "--set", fmt.Sprintf("ports.http={%d}", echoPort), "--set", "certificates.lifetime=5m",
+	upgrade(t, "--set", fmt.Sprintf("ports.http={%d}", echoPort), "--set", fmt.Sprintf("intercept.ports={%d}", echoPort),
+		"--set", fmt.Sprintf("ports.https={%d,%d}", downloadPort, uploadPort), "--set", "certificates.lifetime=5m",
 		"--set", "server.extraArgs={--profiling}", "--set", "agent.extraArgs={--profiling}")
 	for _, node := range edgeNodes {
 		serveEcho(t, node)
 	}
+	visits := addTwin(t, lab.EdgeA)
+	serve(t, cluster.Host("twin"), fmt.Sprint(":", echoPort), func(net.Conn) { visits.Add(1) })
 	s := &soak{
+		twinVisits: visits, raw: newRawTraffic(t, lab.Cloud1, lab.Cloud2),
 		T: t, random: rand.New(rand.NewPCG(*soakSeed, 0)), traffic: newSoakTraffic(*soakSeed, lab.Cloud1, lab.Cloud2),
 		killed: map[types.UID]bool{}, certificates: map[component]map[string]bool{server: {}, agent: {}}, outcomes: map[string]*faultOutcome{},
 	}
@@ -105,6 +115,7 @@ func (s *soak) rounds(duration time.Duration) (took time.Duration) {
 	check(s.T, cluster.Label(s.Context(), lab.Cloud2, map[string]string{lab.ControlPlaneLabel: ""}))
 	awaitLinked(s.T)
 	defer s.traffic.run(s.T)()
+	defer s.raw.run(s.T)()
 	s.traffic.recovered(s.T, time.Now())
 
 	began := time.Now()
@@ -165,13 +176,27 @@ func (s *soak) cut(name, verdict string) string {
 }
 
 func (s *soak) flushRules() string {
-	shell(s.T, s.pick(lab.Cloud1, lab.Cloud2), "iptables --wait -t nat -F CULVERT; ip6tables --wait -t nat -F CULVERT; ipset flush")
+	flushRules(s.T, s.pick(lab.Cloud1, lab.Cloud2))
 	return "rules flushed"
 }
 
 func (s *soak) restartAPIServer() string {
 	check(s.T, cluster.StartAPIServer(s.Context(), currentAPIServer))
 	return "apiserver restarted"
+}
+
+func (s *soak) restartWithoutAPIServer() string {
+	pod := awaitPod(s.T, server, lab.Cloud2, lab.PodReady)
+	if s.killed[pod.UID] {
+		replacePod(s.T, server, lab.Cloud2)
+		pod = awaitPod(s.T, server, lab.Cloud2, lab.PodReady)
+	}
+	s.killed[pod.UID] = true
+	check(s.T, cluster.StopAPIServer(s.Context()))
+	restartServerAlone(s.T, lab.Cloud2)
+	flushRules(s.T, lab.Cloud2)
+	s.restartAPIServer()
+	return "server restarted and flushed without an apiserver"
 }
 
 func (s *soak) noteCertificates() {
@@ -221,7 +246,9 @@ func (s *soak) report() {
 
 	wrongBytes, wrongNodes := s.traffic.wrongBytes.Load(), s.traffic.wrongNodes.Load()
 	s.Logf("%d streams echoed %d MB: %d wrong bytes, %d streams to the wrong node", s.traffic.streams.Load(), s.traffic.bytes.Load()/1e6, wrongBytes, wrongNodes)
-	if wrongBytes+wrongNodes > 0 {
+	s.Logf("%d connections reached the machine that shares an edge address", s.twinVisits.Load())
+	s.raw.report(s.T)
+	if wrongBytes+wrongNodes > 0 || s.twinVisits.Load() > 0 {
 		s.Fail()
 	}
 }

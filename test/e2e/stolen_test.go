@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -78,7 +79,7 @@ func TestNodeTakesOverNothing(t *testing.T) {
 	const etcdPort, outsideName = 2379, "registry.example"
 	host, cloud2, names, tunnel := cluster.ControlPlane(), cluster.Host(lab.Cloud2), nodeDNS(t), serviceIP(t, "culvert")
 	own, outside := netip.MustParseAddr("192.168.9.10"), netip.MustParseAddr("198.18.0.200")
-	serveUpstreamDNS(t, map[string]netip.Addr{outsideName: outside})
+	serveUpstreamDNS(t, map[string]netip.Addr{outsideName: outside, "registry": outside})
 	database := addHost(t, "database", lab.Cloud)
 	serve(t, database, at(database.IPv4(), etcdPort), func(conn net.Conn) { io.WriteString(conn, "the database") })
 
@@ -113,6 +114,14 @@ func TestNodeTakesOverNothing(t *testing.T) {
 		check(t, captured(t, lab.Cloud1, false, tunnel))
 		check(t, askKubelet(t, host, tunnel, lab.EdgeB, lab.EdgeB))
 	})
+	t.Run("a pod's address", func(t *testing.T) {
+		var addresses []netip.Addr
+		for _, text := range strings.Fields(kubectl(t, "get", "pod", lab.PodOn(lab.Cloud1), "--output=jsonpath={.status.podIPs[*].ip}")) {
+			addresses = append(addresses, netip.MustParseAddr(text))
+		}
+		report(t, liar.Name, addresses...)
+		check(t, captured(t, lab.Cloud1, false, addresses[0], addresses[1]))
+	})
 	t.Run("etcd's address and port", func(t *testing.T) {
 		report(t, liar.Name, database.IPv4())
 		conn, err := host.DialContext(t.Context(), "tcp", at(database.IPv4(), etcdPort))
@@ -127,8 +136,10 @@ func TestNodeTakesOverNothing(t *testing.T) {
 		check(t, askKubelet(t, host, tunnel, lab.EdgeB, lab.EdgeB))
 	})
 	t.Run("an outside host's name", func(t *testing.T) {
-		report(t, outsideName)
-		eventually(t, "the outside name", func() error { return names.resolves(t, outsideName, outside) })
+		for _, name := range []string{outsideName, "registry"} {
+			report(t, name)
+			eventually(t, "the outside name", func() error { return names.resolves(t, name, outside) })
+		}
 	})
 	t.Run("as a cloud node", func(t *testing.T) {
 		report(t, liar.Name, database.IPv4())

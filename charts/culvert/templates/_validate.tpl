@@ -83,6 +83,9 @@
   {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60 87600) }}
   {{- include "culvert.check" (list "certificates.caSecret" .certificates.caSecret $object "a Secret's name") }}
   {{- include "culvert.checkEach" (list "certificates.revokedNodes" .certificates.revokedNodes $object "a Node's name") }}
+  {{- include "culvert.checkEach" (list "intercept.ports" (include "culvert.portList" .intercept.ports) $port "a port from 1 to 65535") }}
+  {{- include "culvert.checkEach" (list "intercept.exclude" .intercept.exclude $cidr "a CIDR, such as 10.244.0.0/16") }}
+  {{- include "culvert.checkEach" (list "dns.aliases" .dns.aliases `[-A-Za-z0-9*]+` "a host name of one word, in which * stands for any text") }}
   {{- include "culvert.check" (list "dns.clusterIP" .dns.clusterIP $ip "an IP address") }}
   {{- include "culvert.checkEach" (list "dns.answer" .dns.answer $ip "an IP address") }}
   {{- include "culvert.checkEach" (list "dns.nodeRange" .dns.nodeRange $cidr "a CIDR, such as 247.0.0.0/8") }}

@@ -104,11 +104,11 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
-  # Asks, when it stops, whether a successor will take over its iptables rules.
+  # Learns whether a successor will take over its iptables rules.
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [culvert-server]
-    verbs: [get]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -26,9 +26,12 @@
   "ports-dir" "/etc/culvert/ports"
   "intercept" $intercepts
   "iptables-backend" .Values.intercept.backend
+  "intercept-ports" (include "culvert.portList" .Values.intercept.ports)
+  "intercept-exclude" .Values.intercept.exclude
   "dns" .Values.dns.enabled
   "dns-answer" .Values.dns.answer
   "dns-node-range" .Values.dns.nodeRange
+  "dns-aliases" .Values.dns.aliases
   "dns-upstream" .Values.dns.upstream
   "cluster-domain" .Values.dns.clusterDomain
   "yurt-tunnel-nodes" (.Values.dns.yurtTunnelNodes | default "")

@@ -39,8 +39,26 @@ type plan struct {
 	family    family
 	addresses addressSet
 	ports     []uint16
-	door      netip.Addr // for other machines' and pods' connections; zero if the host has no address
-	doorPort  uint16
+	// tunnelPorts are captured too at the addresses in tunnel. There are none if that is zero.
+	tunnel      netip.Prefix
+	tunnelPorts []uint16
+	door        netip.Addr // for other machines' and pods' connections; zero if the host has no address
+	doorPort    uint16
+}
+
+func newPlan(f family, wanted *Capture, h host, doorPort uint16) plan {
+	p := plan{family: f, addresses: capturable(f, wanted.Addresses, h.own), ports: wanted.Ports, door: h.door, doorPort: doorPort}
+	for _, r := range wanted.TunnelRanges {
+		if r.Addr().BitLen() == f.bits {
+			p.tunnel, p.tunnelPorts = r.Masked(), wanted.TunnelPorts
+		}
+	}
+	return p
+}
+
+func (p plan) captures(target netip.AddrPort) bool {
+	return p.addresses[target.Addr()] &&
+		(slices.Contains(p.ports, target.Port()) || p.tunnel.Contains(target.Addr()) && slices.Contains(p.tunnelPorts, target.Port()))
 }
 
 // store is a backend's part of the kernel.

@@ -34,6 +34,14 @@ func TestOnlyListedTargetsReachTheDoor(t *testing.T) {
 		n.expect(n.edge, kubeletPort, "outside")
 		n.expect(n.cloud, kubeletPort, "door")
 
+		// Further ports are captured only at the tunnel addresses that nodes have.
+		inside(t, n.outside, func() { n.ip("address add %s dev lo", n.tunnel.Next()) })
+		n.sync(n.cloud, n.tunnel)
+		n.expect(n.cloud, otherPort, "outside")
+		n.expect(n.tunnel, otherPort, "door")
+		inside(t, n.pod, func() { n.expect(n.tunnel, otherPort, "door") })
+		n.expect(n.tunnel.Next(), otherPort, "outside")
+
 		// An address that moves to this host is let go even before the next sync.
 		n.run("ip address add %s dev lo", n.cloud)
 		eventually(t, "the host answers", func() bool { return whoAnswers(n.cloud, kubeletPort) == "host" })
@@ -56,7 +64,7 @@ func TestManyPorts(t *testing.T) {
 			ports = append(ports, otherPort+1+port)
 		}
 		s := syncer{choice: n.backend, doorPort: doorPort}
-		must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.edge}, ports}))
+		must(t, s.sync(t.Context(), &Capture{Addresses: []netip.Addr{n.edge}, Ports: ports}))
 		for _, port := range ports {
 			n.expect(n.edge, port, "door")
 		}
@@ -66,10 +74,10 @@ func TestManyPorts(t *testing.T) {
 
 func TestServicesKeepTheirTraffic(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, n *network) {
-		// A node claims the address of a Service whose endpoint is another edge node.
+		// A node claims the address of a Service whose endpoint is another machine.
 		service := n.dark
 		n.iptables("-t nat -N KUBE-SERVICES")
-		n.iptables("-t nat -A KUBE-SERVICES -d %s -p tcp -j DNAT --to-destination %s", service, netip.AddrPortFrom(n.edge, kubeletPort))
+		n.iptables("-t nat -A KUBE-SERVICES -d %s -p tcp -j DNAT --to-destination %s", service, netip.AddrPortFrom(n.cloud, kubeletPort))
 		n.iptables("-t nat -I OUTPUT -j KUBE-SERVICES")
 		n.sync(service, n.edge)
 		n.expect(service, kubeletPort, "outside")
@@ -88,7 +96,7 @@ func TestServicesKeepTheirTrafficUnderKubeProxyInNftablesMode(t *testing.T) {
 		service, kind := n.dark, "ipv"+strings.TrimPrefix(n.family.name, "IPv")+"_addr"
 		startKubeProxy := func() {
 			n.nft("add table IP kube-proxy; add chain IP kube-proxy service")
-			n.nft("add rule IP kube-proxy service meta l4proto tcp dnat to %s", netip.AddrPortFrom(n.edge, kubeletPort))
+			n.nft("add rule IP kube-proxy service meta l4proto tcp dnat to %s", netip.AddrPortFrom(n.cloud, kubeletPort))
 			n.nft("add map IP kube-proxy service-ips { type %s . inet_proto . inet_service : verdict ; }", kind)
 			n.nft("add element IP kube-proxy service-ips { %s . tcp . %d : goto service }", service, kubeletPort)
 			n.nft("add chain IP kube-proxy nat-output { type nat hook output priority -100 ; }")
@@ -108,7 +116,7 @@ func TestServicesKeepTheirTrafficUnderKubeProxyInNftablesMode(t *testing.T) {
 
 func TestDamageIsRepaired(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, n *network) {
-		s, wanted := syncer{choice: n.backend, doorPort: doorPort}, &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}
+		s, wanted := syncer{choice: n.backend, doorPort: doorPort}, n.capture(n.edge)
 		must(t, s.sync(t.Context(), wanted))
 		intact := n.state()
 		inet := map[int]string{32: "inet", 128: "inet6"}[n.family.bits]
@@ -161,7 +169,7 @@ func TestIdleSyncWritesNothing(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, n *network) {
 		n.sync(n.edge)
 		n.expect(n.edge, kubeletPort, "door")
-		same := plan{n.family, addressSet{n.edge: true}, []uint16{kubeletPort}, n.host, doorPort}
+		same := newPlan(n.family, n.capture(n.edge), host{door: n.host}, doorPort)
 		if changed, err := n.backend.store(&programs{}).write(t.Context(), same); changed || err != nil {
 			t.Errorf("the rules were written again: %v, %v", changed, err)
 		}
@@ -192,14 +200,13 @@ func TestDialMadeWithoutRulesIsCapturedLater(t *testing.T) {
 			before, answer := tracked(kubeletPort), make(chan string, 1)
 			go func() { answer <- whoAnswers(n.dark, kubeletPort) }()
 			eventually(t, "the dial is tracked", func() bool { return tracked(kubeletPort) > before })
-			must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.dark, n.edge}, []uint16{kubeletPort}}))
+			must(t, s.sync(t.Context(), &Capture{Addresses: []netip.Addr{n.dark, n.edge}, Ports: []uint16{kubeletPort}}))
 			if got := <-answer; got != "door" {
 				t.Fatalf("answered by %q", got)
 			}
 		}
 
-		must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.cloud}, []uint16{kubeletPort}}))
-		n.expect(n.edge, kubeletPort, "outside")
+		must(t, s.sync(t.Context(), &Capture{Addresses: []netip.Addr{n.cloud}, Ports: []uint16{kubeletPort}}))
 		go whoAnswers(n.dark, otherPort)
 		eventually(t, "the other dial is tracked", func() bool { return tracked(otherPort) == 1 })
 		rescues() // by a new address
@@ -208,9 +215,12 @@ func TestDialMadeWithoutRulesIsCapturedLater(t *testing.T) {
 		} else {
 			n.iptables("-t nat -F OUTPUT")
 		}
+		if n.family.bits == 128 { // Its dead end fails a dial after 3 s, without a second SYN.
+			must(t, removeRoutes(t.Context(), n.family))
+		}
 		rescues() // by restored rules
-		if answered, other := tracked(kubeletPort), tracked(otherPort); answered != 3 || other != 1 {
-			t.Errorf("%d answered connections and %d dials to another port are tracked, want 3 and 1", answered, other)
+		if answered, other := tracked(kubeletPort), tracked(otherPort); answered != 2 || other != 1 {
+			t.Errorf("%d captured connections and %d dials to another port are tracked, want 2 and 1", answered, other)
 		}
 	})
 }
@@ -219,9 +229,9 @@ func TestLargeFleet(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, n *network) {
 		n.ip("route del default")
 		n.ip("route add %s via %s", n.edge, n.router)
-		fleet := &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}
-		for address := n.tunnel; len(fleet.addresses) < 30_000; address = address.Next() {
-			fleet.addresses = append(fleet.addresses, address)
+		fleet := &Capture{Addresses: []netip.Addr{n.edge}, Ports: []uint16{kubeletPort}}
+		for address := n.tunnel; len(fleet.Addresses) < 30_000; address = address.Next() {
+			fleet.Addresses = append(fleet.Addresses, address)
 		}
 		s := syncer{choice: n.backend, doorPort: doorPort}
 		timed := func(what string) {
@@ -231,7 +241,7 @@ func TestLargeFleet(t *testing.T) {
 		}
 		timed("first sync")
 		timed("idle sync")
-		fleet.addresses[0] = n.cloud
+		fleet.Addresses[0] = n.cloud
 		timed("one address changed")
 
 		n.expect(n.edge, kubeletPort, "outside")
@@ -240,10 +250,10 @@ func TestLargeFleet(t *testing.T) {
 		for _, member := range n.members() {
 			got[netip.MustParseAddr(member)] = true
 		}
-		if !maps.Equal(got, capturable(n.family, fleet.addresses, nil)) {
+		if !maps.Equal(got, capturable(n.family, fleet.Addresses, nil)) {
 			t.Errorf("the set holds %d addresses, not the fleet's", len(got))
 		}
-		n.expect(fleet.addresses[29_999], kubeletPort, "door")
+		n.expect(fleet.Addresses[29_999], kubeletPort, "door")
 		start := time.Now()
 		must(t, Cleanup(t.Context()))
 		t.Logf("cleanup: %v", time.Since(start))

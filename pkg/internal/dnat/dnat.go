@@ -2,12 +2,16 @@
 //
 // Each sync compares the kernel with the wanted state and replaces whatever
 // differs in one step, so a restart or a hand-deleted rule needs no special
-// case. The package changes only what it owns:
+// case. Routes stand behind the rules, so that a flushed firewall lets no
+// connection reach another machine with an edge node's address, and one that
+// reached it earlier is ended.
+//
+// The package changes only what it owns:
 //
 //   - with iptables, the nat chain CULVERT, the rules that jump to it, and the
 //     ipsets culvert-v4 and culvert-v6;
 //   - with nftables alone, the tables named culvert;
-//   - its routes in table 247247, and the policy rule that leads there.
+//   - its routes in table 247247, and the policy rules that lead there.
 package dnat
 
 import (
@@ -15,6 +19,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -42,15 +47,20 @@ type Interceptor struct {
 	syncer syncer        // Run's alone
 
 	mu      sync.Mutex
-	wanted  *capture // nil until the first Set
+	wanted  *Capture // nil until the first Set
 	problem error
+	// nextSync is closed by Run when the sync that has yet to begin has ended.
+	nextSync chan struct{}
 }
 
-// capture is the traffic to intercept: TCP to any of the addresses on any of
-// the ports. It does not change once made.
-type capture struct {
-	addresses []netip.Addr
-	ports     []uint16 // sorted
+// Capture is the TCP traffic to intercept.
+type Capture struct {
+	Addresses []netip.Addr
+	// Ports are captured at every address, and are sorted.
+	Ports []uint16
+	// TunnelPorts are captured too at the addresses in TunnelRanges, which no machine has.
+	TunnelPorts  []uint16
+	TunnelRanges []netip.Prefix
 }
 
 // New returns an Interceptor that has not touched the kernel yet.
@@ -59,27 +69,43 @@ func New(opts Options) *Interceptor {
 		opts.Resync = defaultResync
 	}
 	return &Interceptor{
-		resync:  opts.Resync,
-		wake:    make(chan struct{}, 1),
-		syncer:  syncer{choice: opts.Backend, doorPort: opts.DoorPort},
-		problem: errors.New("the interception rules are not written yet"),
+		resync:   opts.Resync,
+		wake:     make(chan struct{}, 1),
+		syncer:   syncer{choice: opts.Backend, doorPort: opts.DoorPort},
+		nextSync: make(chan struct{}),
+		problem:  errors.New("the interception rules are not written yet"),
 	}
 }
 
-// Set replaces what is captured, without waiting for the kernel. Loopback,
-// link-local and multicast addresses and the host's own are left out.
-func (i *Interceptor) Set(addresses []netip.Addr, ports []uint16) {
-	wanted := &capture{
-		addresses: slices.Clone(addresses),
-		ports:     slices.Compact(slices.Sorted(slices.Values(ports))),
-	}
+// Set replaces what is captured, without waiting for the kernel, and keeps the
+// slices. Loopback, link-local and multicast addresses and the host's own are left out.
+func (i *Interceptor) Set(wanted Capture) {
 	i.mu.Lock()
 	previous := i.wanted
-	i.wanted = wanted
+	i.wanted = &wanted
 	i.mu.Unlock()
-	if previous != nil && slices.Equal(previous.addresses, wanted.addresses) && slices.Equal(previous.ports, wanted.ports) {
+	if !reflect.DeepEqual(previous, &wanted) {
+		i.ring()
+	}
+}
+
+// Refresh returns once a sync that began after the call has ended, or ctx has,
+// so that Ready tells of the present. Before the first Set it does nothing.
+func (i *Interceptor) Refresh(ctx context.Context) {
+	i.mu.Lock()
+	wanted, synced := i.wanted, i.nextSync
+	i.mu.Unlock()
+	if wanted == nil {
 		return
 	}
+	i.ring()
+	select {
+	case <-synced:
+	case <-ctx.Done():
+	}
+}
+
+func (i *Interceptor) ring() {
 	select {
 	case i.wake <- struct{}{}:
 	default:
@@ -107,7 +133,8 @@ func (i *Interceptor) Run(ctx context.Context) {
 		case <-due:
 		}
 		i.mu.Lock()
-		wanted := i.wanted
+		wanted, synced := i.wanted, i.nextSync
+		i.nextSync = make(chan struct{})
 		i.mu.Unlock()
 
 		err := i.syncer.sync(ctx, wanted)
@@ -115,6 +142,7 @@ func (i *Interceptor) Run(ctx context.Context) {
 			return
 		}
 		i.report(ctx, err)
+		close(synced)
 		if err == nil {
 			due, retry = time.After(i.resync), firstRetry
 		} else {

@@ -32,7 +32,7 @@ func families() []family {
 // host is this machine's addresses in one family.
 type host struct {
 	own  addressSet
-	door netip.Addr // where forwarded connections are sent; zero if no address suits
+	door netip.Addr // where forwarded connections are sent, and its own come from; zero if no address suits
 	link int        // the oldest interface but lo with a working address of any scope; zero if none
 }
 
@@ -55,8 +55,12 @@ func readHost(f family) (host, error) {
 		if entry.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED|unix.IFA_F_SECONDARY) != 0 {
 			continue
 		}
-		if address.IsGlobalUnicast() && entry.Scope == unix.RT_SCOPE_UNIVERSE && entry.LinkIndex < oldestLink {
-			h.door, oldestLink = address, entry.LinkIndex
+		age := entry.LinkIndex
+		if age == loopbackIndex { // An address there is often a floating one.
+			age = math.MaxInt - 1
+		}
+		if address.IsGlobalUnicast() && entry.Scope == unix.RT_SCOPE_UNIVERSE && age < oldestLink {
+			h.door, oldestLink = address, age
 		}
 		if entry.LinkIndex != loopbackIndex && (h.link == 0 || entry.LinkIndex < h.link) {
 			h.link = entry.LinkIndex

@@ -49,12 +49,14 @@ func TestRunFollowsSetAndLeavesTheRules(t *testing.T) {
 		if state := n.state(); state != "" || i.Ready() == nil {
 			t.Fatalf("before the first Set: Ready() = %v, and the kernel has\n%s", i.Ready(), state)
 		}
-		i.Set([]netip.Addr{n.edge}, []uint16{kubeletPort})
+		i.Set(Capture{Addresses: []netip.Addr{n.edge}, Ports: []uint16{kubeletPort}})
 		eventually(t, "it is ready", func() bool { return i.Ready() == nil })
 		n.expect(n.edge, kubeletPort, "door")
 
-		i.Set([]netip.Addr{n.cloud}, []uint16{otherPort, otherPort})
+		i.Set(Capture{Addresses: []netip.Addr{n.cloud}, Ports: []uint16{otherPort}})
 		eventually(t, "the change applies", func() bool { return whoAnswers(n.cloud, otherPort) == "door" })
+		n.iptables("-t nat -F")
+		i.Refresh(t.Context())
 		stop()
 		n.expect(n.cloud, otherPort, "door")
 		n.expect(n.edge, kubeletPort, "outside")
@@ -67,7 +69,7 @@ func TestTimerRestoresRulesAndYurtTunnelIsReportedOnce(t *testing.T) {
 		n.run("iptables-legacy -t nat -A OUTPUT -p tcp -j TUNNEL-PORT")
 		logger := ktesting.NewLogger(t, ktesting.NewConfig(ktesting.BufferLogs(true)))
 		i, stop := start(klog.NewContext(t.Context(), logger), t, Options{Backend: NFT, DoorPort: doorPort, Resync: 20 * time.Millisecond})
-		i.Set([]netip.Addr{n.edge}, []uint16{kubeletPort})
+		i.Set(Capture{Addresses: []netip.Addr{n.edge}, Ports: []uint16{kubeletPort}})
 		eventually(t, "it is ready", func() bool { return i.Ready() == nil })
 		n.iptables("-t nat -F")
 		eventually(t, "the rules are back", func() bool { return strings.Contains(n.state(), jumpRule("OUTPUT")) })
@@ -88,7 +90,7 @@ func TestReadySaysWhyAndRecovers(t *testing.T) {
 	onOneKernel(t, func(t *testing.T, n *network) {
 		restore := onlyCommands(t, map[string]string{"iptables-nft": "iptables-nft"})
 		i, _ := start(t.Context(), t, Options{Backend: NFT, DoorPort: doorPort, Resync: time.Hour})
-		i.Set([]netip.Addr{n.edge}, []uint16{kubeletPort})
+		i.Set(Capture{Addresses: []netip.Addr{n.edge}, Ports: []uint16{kubeletPort}})
 		eventually(t, "the missing command is named", func() bool { return strings.Contains(i.Ready().Error(), "iptables-nft-restore") })
 		restore()
 		eventually(t, "it is ready", func() bool { return i.Ready() == nil })
@@ -103,11 +105,11 @@ func TestPlainCommandNamesAndNoIPv6(t *testing.T) {
 				command := "iptables-" + string(backend)
 				restore := onlyCommands(t, map[string]string{"iptables": command, "iptables-restore": command + "-restore"})
 				s := syncer{doorPort: doorPort}
-				must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}))
+				must(t, s.sync(t.Context(), &Capture{Addresses: []netip.Addr{n.edge}, Ports: []uint16{kubeletPort}}))
 				if s.ipv4.backend != backend {
 					t.Errorf("chose %q", s.ipv4.backend)
 				}
-				dualStack := &capture{[]netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, []uint16{kubeletPort}}
+				dualStack := &Capture{Addresses: []netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, Ports: []uint16{kubeletPort}}
 				must(t, s.sync(t.Context(), dualStack)) // The host has no IPv6 address, so no IPv6 callers.
 				loopback, err := netlink.LinkByName("lo")
 				must(t, err)
@@ -135,7 +137,7 @@ func TestAutoTakesNftablesAloneWhereIptablesDoesNotWork(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onOneKernel(t, func(t *testing.T, n *network) {
 				restore := lack(t, n)
-				s, wanted := syncer{doorPort: doorPort}, &capture{[]netip.Addr{n.edge}, []uint16{kubeletPort}}
+				s, wanted := syncer{doorPort: doorPort}, &Capture{Addresses: []netip.Addr{n.edge}, Ports: []uint16{kubeletPort}}
 				must(t, s.sync(t.Context(), wanted))
 				restore()
 				must(t, s.sync(t.Context(), wanted))
@@ -155,6 +157,9 @@ func TestAutoTakesNftablesAloneWhereIptablesDoesNotWork(t *testing.T) {
 func (n *network) expectOnly(backend Backend) {
 	n.t.Helper()
 	state := n.state()
+	if backend != nowhere {
+		state = strings.TrimSuffix(state, n.routing())
+	}
 	for line := range strings.Lines(state) {
 		isSet := strings.HasPrefix(line, "culvert-v") && (backend == NFT || backend == Legacy)
 		if !strings.HasPrefix(line, string(backend)+" ") && !isSet {
@@ -229,7 +234,7 @@ func TestOneSetOfRulesAcrossRestarts(t *testing.T) {
 		for _, addresses := range [][]netip.Addr{{n.edge, n.cloud}, nil} {
 			for _, backend := range backends() {
 				other := syncer{choice: backend, doorPort: doorPort + 1}
-				must(t, other.sync(t.Context(), &capture{addresses, []uint16{otherPort}}))
+				must(t, other.sync(t.Context(), &Capture{Addresses: addresses, Ports: []uint16{otherPort}}))
 				n.expectOnly(backend)
 				n.sync(n.edge)
 				if got := n.state(); got != first {
@@ -266,7 +271,7 @@ func TestCleanupRemovesOnlyOurs(t *testing.T) {
 func TestNFTHostGetsNoLegacyTables(t *testing.T) {
 	onOneKernel(t, func(t *testing.T, n *network) {
 		s := syncer{doorPort: doorPort}
-		must(t, s.sync(t.Context(), &capture{[]netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, []uint16{kubeletPort}}))
+		must(t, s.sync(t.Context(), &Capture{Addresses: []netip.Addr{n.edge, netip.MustParseAddr("2001:db8::20")}, Ports: []uint16{kubeletPort}}))
 		must(t, Cleanup(t.Context()))
 		for _, f := range families() {
 			if tables, _ := os.ReadFile(f.legacyTables); len(tables) > 0 {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -29,8 +30,11 @@ const (
 //	chain output:     ip daddr @addresses tcp dport @ports fib daddr type != local redirect to :PORT
 //	chain prerouting: ip daddr @addresses tcp dport @ports fib daddr type != local dnat to DOOR:PORT
 //
+// With tunnel ports, each chain has a second rule: the same for set tunnel-ports,
+// and only for addresses in their range.
+//
 // The sets are constant, so the kernel lets nobody change them, and the rules'
-// comment is a digest of the whole table. Reading two rules therefore tells
+// comment is a digest of the whole table. Reading the rules therefore tells
 // whether it is up to date.
 type native struct{}
 
@@ -65,9 +69,14 @@ func (native) remove(ctx context.Context, f family) error {
 
 // layout is the content of the table.
 type layout struct {
-	table *nftables.Table
-	sets  []constantSet
-	rules []*nftables.Rule // each alone in its chain
+	table  *nftables.Table
+	sets   []constantSet
+	chains []filledChain
+}
+
+type filledChain struct {
+	*nftables.Chain
+	rules []*nftables.Rule
 }
 
 type constantSet struct {
@@ -85,24 +94,18 @@ func layOut(p plan) (layout, error) {
 	for _, address := range slices.SortedFunc(maps.Keys(p.addresses), netip.Addr.Compare) {
 		addresses.keys = append(addresses.keys, address.AsSlice()...)
 	}
-	ports := constantSet{name: "ports", keyType: nftables.TypeInetService}
-	for _, port := range p.ports {
-		ports.keys = binary.BigEndian.AppendUint16(ports.keys, port)
+	l := layout{table: p.family.table(nativeTable), sets: []constantSet{addresses}}
+	isCaptured := []expr.Any{destination, &expr.Lookup{SourceRegister: 1, SetName: addresses.name}}
+	matches := [][]expr.Any{slices.Concat(isCaptured, l.matchPorts("ports", p.ports, p.doorPort))}
+	if len(p.tunnelPorts) > 0 {
+		inRange := []expr.Any{
+			destination,
+			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: destination.Len, Mask: net.CIDRMask(p.tunnel.Bits(), p.family.bits), Xor: make([]byte, destination.Len)},
+			&expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: p.tunnel.Addr().AsSlice()},
+		}
+		matches = append(matches, slices.Concat(inRange, isCaptured, l.matchPorts("tunnel-ports", p.tunnelPorts, p.doorPort)))
 	}
 
-	match := []expr.Any{
-		destination,
-		&expr.Lookup{SourceRegister: 1, SetName: addresses.name},
-		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
-		&expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: []byte{unix.IPPROTO_TCP}},
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2},
-		&expr.Lookup{SourceRegister: 1, SetName: ports.name},
-		// Covers an address that moves to this host between two syncs.
-		&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true},
-		&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: binary.NativeEndian.AppendUint32(nil, unix.RTN_LOCAL)},
-		&expr.Counter{},
-		&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, p.doorPort)},
-	}
 	own := []expr.Any{&expr.Redir{RegisterProtoMin: 1}}
 	arriving := own
 	if p.door.IsValid() {
@@ -112,17 +115,47 @@ func layOut(p plan) (layout, error) {
 			&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(p.family.number), RegAddrMin: 2, RegProtoMin: 1},
 		}
 	}
-	l := layout{table: p.family.table(nativeTable), sets: []constantSet{addresses, ports}}
-	l.addChain("output", nftables.ChainHookOutput, slices.Concat(match, own))
-	l.addChain("prerouting", nftables.ChainHookPrerouting, slices.Concat(match, arriving))
+	l.addChain("output", nftables.ChainHookOutput, matches, own)
+	l.addChain("prerouting", nftables.ChainHookPrerouting, matches, arriving)
 	return l, l.sign()
 }
 
-func (l *layout) addChain(name string, hook *nftables.ChainHook, steps []expr.Any) {
-	l.rules = append(l.rules, &nftables.Rule{Table: l.table, Exprs: steps, Chain: &nftables.Chain{
+// matchPorts adds a set of ports. The steps that it returns end with the door's port in register 1.
+func (l *layout) matchPorts(name string, ports []uint16, doorPort uint16) []expr.Any {
+	set := constantSet{name: name, keyType: nftables.TypeInetService}
+	for _, port := range ports {
+		set.keys = binary.BigEndian.AppendUint16(set.keys, port)
+	}
+	l.sets = append(l.sets, set)
+	return []expr.Any{
+		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
+		&expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: []byte{unix.IPPROTO_TCP}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2},
+		&expr.Lookup{SourceRegister: 1, SetName: name},
+		// Covers an address that moves to this host between two syncs.
+		&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true},
+		&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: binary.NativeEndian.AppendUint32(nil, unix.RTN_LOCAL)},
+		&expr.Counter{},
+		&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, doorPort)},
+	}
+}
+
+func (l *layout) addChain(name string, hook *nftables.ChainHook, matches [][]expr.Any, action []expr.Any) {
+	c := filledChain{Chain: &nftables.Chain{
 		Table: l.table, Name: name, Type: nftables.ChainTypeNAT, Hooknum: hook,
 		Priority: nftables.ChainPriorityRef(nativePriority), Policy: new(nftables.ChainPolicyAccept),
-	}})
+	}}
+	for _, match := range matches {
+		c.rules = append(c.rules, &nftables.Rule{Table: l.table, Chain: c.Chain, Exprs: slices.Concat(match, action)})
+	}
+	l.chains = append(l.chains, c)
+}
+
+func (l *layout) rules() (all []*nftables.Rule) {
+	for _, c := range l.chains {
+		all = append(all, c.rules...)
+	}
+	return all
 }
 
 // sign gives the rules their comment.
@@ -132,7 +165,7 @@ func (l *layout) sign() error {
 		digest.Write(binary.BigEndian.AppendUint64(nil, uint64(len(set.keys))))
 		digest.Write(set.keys)
 	}
-	for _, rule := range l.rules {
+	for _, rule := range l.rules() {
 		for _, step := range rule.Exprs {
 			encoded, err := expr.Marshal(byte(l.table.Family), step)
 			if err != nil {
@@ -141,7 +174,7 @@ func (l *layout) sign() error {
 			digest.Write(encoded)
 		}
 	}
-	for _, rule := range l.rules {
+	for _, rule := range l.rules() {
 		rule.UserData = userdata.AppendString(nil, userdata.TypeComment, fmt.Sprintf("%s, %x", jumpComment, digest.Sum(nil)[:16]))
 	}
 	return nil
@@ -152,13 +185,13 @@ func (l *layout) inKernel(conn *nftables.Conn) bool {
 	if table, err := conn.ListTableOfFamily(l.table.Name, l.table.Family); err != nil || table.Flags != 0 { // Such as dormant.
 		return false
 	}
-	for _, wanted := range l.rules {
-		c, err := conn.ListChain(l.table, wanted.Chain.Name)
-		if err != nil || c.Hooknum == nil || *c.Hooknum != *wanted.Chain.Hooknum ||
-			*c.Priority != *wanted.Chain.Priority || *c.Policy != *wanted.Chain.Policy {
+	sameComment := func(a, b *nftables.Rule) bool { return bytes.Equal(a.UserData, b.UserData) }
+	for _, wanted := range l.chains {
+		c, err := conn.ListChain(l.table, wanted.Name)
+		if err != nil || c.Hooknum == nil || *c.Hooknum != *wanted.Hooknum || *c.Priority != *wanted.Priority || *c.Policy != *wanted.Policy {
 			return false
 		}
-		if rules, err := conn.GetRules(l.table, c); err != nil || len(rules) != 1 || !bytes.Equal(rules[0].UserData, wanted.UserData) {
+		if rules, err := conn.GetRules(l.table, c); err != nil || !slices.EqualFunc(rules, wanted.rules, sameComment) {
 			return false
 		}
 	}
@@ -188,8 +221,10 @@ func (l *layout) replace(conn *nftables.Conn) error {
 	if err := errors.Join(problems...); err != nil {
 		return err
 	}
-	for _, rule := range l.rules {
-		conn.AddChain(rule.Chain)
+	for _, c := range l.chains {
+		conn.AddChain(c.Chain)
+	}
+	for _, rule := range l.rules() {
 		conn.AddRule(rule)
 	}
 	return conn.Flush()

@@ -107,10 +107,12 @@ func newNetwork(t *testing.T, backend Backend, f family) *network {
 		n.run("ip address add fe80::1/64 dev pod nodad")
 	}
 	inside(t, n.outside, func() {
+		n.run("ip link set lo up")
 		n.run("ip link set eth0 up")
 		n.run("ip address add %s/%d dev eth0 %s", n.router, length, flags)
 		n.run("ip address add %s dev eth0 %s", n.edge, flags)
 		n.run("ip address add %s dev eth0 %s", n.cloud, flags)
+		n.run("ip route add %s via %s", pod, n.host)
 		greet(t, kubeletPort, "outside")
 		greet(t, otherPort, "outside")
 	})
@@ -265,7 +267,13 @@ func (n *network) ip(format string, args ...any) string {
 func (n *network) sync(addresses ...netip.Addr) {
 	n.t.Helper()
 	s := syncer{choice: n.backend, doorPort: doorPort}
-	must(n.t, s.sync(n.t.Context(), &capture{addresses, []uint16{kubeletPort}}))
+	must(n.t, s.sync(n.t.Context(), n.capture(addresses...)))
+}
+
+// capture has the kubelet's port at every address, and the other at tunnel addresses.
+func (n *network) capture(addresses ...netip.Addr) *Capture {
+	return &Capture{Addresses: addresses, Ports: []uint16{kubeletPort}, TunnelPorts: []uint16{otherPort},
+		TunnelRanges: []netip.Prefix{netip.MustParsePrefix("247.0.0.0/8"), netip.MustParsePrefix("fdc7:f7::/64")}}
 }
 
 func eventually(t *testing.T, what string, holds func() bool) {

@@ -13,13 +13,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The kernel looks for a route before it translates, so a dial to an address
-// without one fails before any rule sees it. Such an address gets a route that
-// leads nowhere, in a table that is consulted after all of the host's. A route
-// that the host gains therefore wins at once.
+// Routes that lead nowhere, in a table of our own, do two jobs.
+//
+// They keep a captured connection from another machine with the edge node's
+// address while the NAT rules are missing, since no flush of a firewall touches
+// routes. For that the table comes before the host's, for the captured ports only.
+//
+// And the kernel looks for a route before it translates, so a dial to an address
+// without one would fail before any rule saw it. For that the table also comes
+// after all of the host's, so that a route that the host gains wins at once.
 const (
 	routeTable    = 247247
-	rulePriority  = 247247 // main has 32766 and default 32767
+	earlyPriority = 247    // behind the local table, which some network plugins move as far as 100
+	latePriority  = 247247 // main has 32766 and default 32767
 	routeProtocol = 247    // marks the routes as ours
 
 	// deadGateway is nobody's, so what is not captured reaches no neighbour
@@ -41,9 +47,10 @@ func deadEnd(f family, h host) (netlink.Route, bool) {
 	return route, h.door.IsValid() && route.LinkIndex != 0
 }
 
-// syncRoutes leaves a route of ours to exactly those of the addresses that the
-// main table lacks. A host with a default route so gets neither routes nor rule.
-func syncRoutes(ctx context.Context, f family, h host, addresses addressSet) error {
+// syncRoutes leaves a route of ours to each real address, and to those tunnel
+// addresses that the main table lacks.
+func syncRoutes(ctx context.Context, p plan, h host) error {
+	f := p.family
 	kernel, err := netlink.NewHandle(unix.NETLINK_ROUTE) // One socket for what may be thousands of requests.
 	if err != nil {
 		return err
@@ -56,11 +63,22 @@ func syncRoutes(ctx context.Context, f family, h host, addresses addressSet) err
 	}
 	wanted, possible := deadEnd(f, h)
 	missing := addressSet{}
-	if possible {
-		missing = outside(hosts, addresses)
+	var rules []policyRule
+	if possible && len(p.addresses) > 0 {
+		if missing = outside(hosts, p.addresses); len(missing) > 0 {
+			rules = append(rules, policyRule{priority: latePriority, from: "lo"}) // Other machines' packets are translated before they are routed.
+		}
+		for _, port := range p.ports {
+			rules = append(rules, policyRule{priority: earlyPriority, port: port})
+		}
+		for address := range p.addresses {
+			if !p.tunnel.Contains(address) {
+				missing[address] = true
+			}
+		}
 	}
-	if err := syncPolicyRule(kernel, f, len(missing) > 0); err != nil {
-		return fmt.Errorf("the rule for routing table %d: %w", routeTable, err)
+	if err := syncPolicyRules(kernel, f, rules); err != nil {
+		return fmt.Errorf("the rules for routing table %d: %w; they take Linux 4.17 or later with policy routing", routeTable, err)
 	}
 	for _, route := range ours {
 		if to := destination(route); to.IsSingleIP() && missing[to.Addr()] && sameWay(route, wanted) {
@@ -81,7 +99,9 @@ func syncRoutes(ctx context.Context, f family, h host, addresses addressSet) err
 	return nil
 }
 
-func removeRoutes(ctx context.Context, f family) error { return syncRoutes(ctx, f, host{}, nil) }
+func removeRoutes(ctx context.Context, f family) error {
+	return syncRoutes(ctx, plan{family: f}, host{})
+}
 
 // readRoutes returns our routes, and the destinations in the main table.
 func readRoutes(kernel *netlink.Handle, f family) (ours []netlink.Route, hosts map[netip.Prefix]bool, err error) {
@@ -121,27 +141,6 @@ func outside(ranges map[netip.Prefix]bool, addresses addressSet) addressSet {
 		}
 	}
 	return rest
-}
-
-// syncPolicyRule adds or deletes the rule that leads to our table.
-func syncPolicyRule(kernel *netlink.Handle, f family, wanted bool) error {
-	rule := netlink.NewRule()
-	rule.Family, rule.Priority, rule.Table = int(f.number), rulePriority, routeTable
-	rule.IifName = "lo" // Other machines' packets are translated before they are routed.
-
-	// A kernel without policy routing, or without the family, has no rules to list.
-	rules, err := kernel.RuleListFiltered(rule.Family, rule, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_PRIORITY)
-	if err := ignore(err, netlink.ErrDumpInterrupted, unix.EAFNOSUPPORT, unix.EOPNOTSUPP); err != nil {
-		return err
-	}
-	present := slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Family == rule.Family && r.IifName == rule.IifName })
-	switch {
-	case wanted && !present:
-		return ignore(kernel.RuleAdd(rule), unix.EEXIST)
-	case present && !wanted:
-		return ignore(kernel.RuleDel(rule), unix.ENOENT)
-	}
-	return nil
 }
 
 // ignore returns err, unless it is one of the harmless ones.

@@ -1,6 +1,7 @@
 package dnat
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -33,8 +34,9 @@ func (n *network) expectNoRoute(address netip.Addr) {
 func TestAddressesWithoutARouteAreCaptured(t *testing.T) {
 	onEachKernel(t, func(t *testing.T, n *network) {
 		n.sync(n.edge, n.tunnel)
-		if routing := n.routing(); routing != "" {
-			t.Errorf("a host with a default route got\n%s", routing)
+		usual := n.routing()
+		if strings.Count(usual, "\n") != 2 {
+			t.Errorf("with a default route, want a rule, and a route to %s alone:\n%s", n.edge, usual)
 		}
 
 		n.ip("route del default")
@@ -48,8 +50,8 @@ func TestAddressesWithoutARouteAreCaptured(t *testing.T) {
 		}
 		n.expect(n.host, kubeletPort, "host")
 		n.expectNoRoute(n.cloud)
-		if routing := n.routing(); strings.Count(routing, "\n") != 3 {
-			t.Errorf("want a rule, and routes to %s and %s alone:\n%s", n.edge, n.tunnel, routing)
+		if routing := n.routing(); strings.Count(routing, "\n") != 5 {
+			t.Errorf("want two rules, and routes to %s, %s and %s alone:\n%s", n.edge, n.tunnel, n.router, routing)
 		}
 
 		// The host's own route wins without a sync, however wide it is.
@@ -57,7 +59,7 @@ func TestAddressesWithoutARouteAreCaptured(t *testing.T) {
 		n.expect(n.edge, otherPort, "outside")
 		n.expect(n.edge, kubeletPort, "door")
 		n.sync(n.edge, n.tunnel)
-		if routing := n.routing(); routing != "" {
+		if routing := n.routing(); routing != usual {
 			t.Errorf("with the default route back there remains\n%s", routing)
 		}
 	})
@@ -96,6 +98,8 @@ func TestRoutesAreRepairedAndOnlyOursRemoved(t *testing.T) {
 		for _, damage := range []string{
 			"route flush table 247247 proto 247",
 			"rule del priority 247247",
+			"rule del priority 247",
+			"rule add ipproto tcp dport 22 lookup 247247 priority 247",
 			"route replace local " + n.edge.String() + " dev lo table 247247 proto 247",
 			"route add default dev pod table 247247 proto 247",
 		} {
@@ -166,5 +170,19 @@ func TestConnectionsRoutedHereAreCaptured(t *testing.T) {
 			n.ip("route replace %s via %s src %s", n.dark, n.host, n.router)
 			n.expect(n.dark, kubeletPort, "door")
 		})
+	})
+}
+
+func TestPodRoutes(t *testing.T) {
+	onOneKernel(t, func(t *testing.T, n *network) {
+		n.run("ip link add vxlan.calico up type veth peer wg0")
+		n.run("ip link set wg0 up")
+		for route, device := range map[string]string{"10.32.1.0/26": "vxlan.calico", "fd00:32::/122": "vxlan.calico", "default metric 9": "vxlan.calico", "192.168.0.0/16": "wg0"} {
+			n.run("ip route add %s dev %s", route, device)
+		}
+		n.sync(n.edge)
+		if got, err := PodRoutes(); fmt.Sprint(got, err) != "[10.32.1.0/26 fd00:32::/122] <nil>" {
+			t.Errorf("got %v, %v", got, err)
+		}
 	})
 }

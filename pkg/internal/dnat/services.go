@@ -29,9 +29,8 @@ func claimedServices(ctx context.Context, p plan) (services []netip.AddrPort, er
 		if len(key) != size+8 || key[size] != unix.IPPROTO_TCP {
 			continue
 		}
-		address, port := fromIP(key[:size]), binary.BigEndian.Uint16(key[size+4:])
-		if p.addresses[address] && slices.Contains(p.ports, port) {
-			services = append(services, netip.AddrPortFrom(address, port))
+		if service := netip.AddrPortFrom(fromIP(key[:size]), binary.BigEndian.Uint16(key[size+4:])); p.captures(service) {
+			services = append(services, service)
 		}
 	}
 	slices.SortFunc(services, netip.AddrPort.Compare)

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/vishvananda/netlink"
 	"k8s.io/klog/v2"
 )
 
@@ -22,7 +23,6 @@ type syncer struct {
 	programs programs
 
 	ipv4, ipv6  progress
-	sweepFailed bool
 	yurtChecked bool
 }
 
@@ -30,10 +30,11 @@ type syncer struct {
 type progress struct {
 	backend Backend // where its rules were last written
 	alone   bool    // the other backends are clear of our rules
-	swept   bool    // no dial from before the latest write is left hanging
+	written bool    // its rules have been written since the last sweep
+	swept   bool    // the last sweep found no connection that had missed them, and no write came just before it
 }
 
-func (s *syncer) sync(ctx context.Context, wanted *capture) error {
+func (s *syncer) sync(ctx context.Context, wanted *Capture) error {
 	iptables := sync.OnceValue(func() Backend { return hostsIptables(ctx, &s.programs) })
 	var problems []error
 	for i, state := range []*progress{&s.ipv4, &s.ipv6} {
@@ -49,33 +50,34 @@ func (s *syncer) sync(ctx context.Context, wanted *capture) error {
 	return errors.Join(problems...)
 }
 
-func (s *syncer) syncFamily(ctx context.Context, f family, state *progress, wanted *capture, iptables func() Backend) error {
+func (s *syncer) syncFamily(ctx context.Context, f family, state *progress, wanted *Capture, iptables func() Backend) error {
 	host, err := readHost(f)
 	if err != nil {
 		return err
 	}
-	p := plan{f, capturable(f, wanted.addresses, host.own), wanted.ports, host.door, s.doorPort}
-	backend := nowhere
+	p := newPlan(f, wanted, host, s.doorPort)
 	// A node must not be able to make a host unready by naming a family that the host does not use.
-	if f.optional && (len(p.addresses) == 0 || !host.door.IsValid()) {
+	if f.optional && !host.door.IsValid() {
 		p.addresses = nil
-	} else if backend, err = s.chooseAndWrite(ctx, p, state, iptables); err != nil {
-		return err
+	}
+	// The routes matter most when the rules cannot be written.
+	return errors.Join(s.syncRules(ctx, p, state, iptables), syncRoutes(ctx, p, host), sweep(ctx, p, state))
+}
+
+func (s *syncer) syncRules(ctx context.Context, p plan, state *progress, iptables func() Backend) (err error) {
+	backend := nowhere
+	if !p.family.optional || len(p.addresses) > 0 {
+		if backend, err = s.chooseAndWrite(ctx, p, state, iptables); err != nil {
+			return err
+		}
 	}
 	if backend != state.backend {
 		state.backend, state.alone = backend, false
 	}
 	// The new rules are in place before the old ones go, so no dial slips between.
 	if !state.alone {
-		err = removeAllBut(ctx, &s.programs, f, backend)
+		err = removeAllBut(ctx, &s.programs, p.family, backend)
 		state.alone = err == nil
-	}
-	if !state.swept {
-		state.swept = s.sweep(ctx, p)
-	}
-	if routeErr := syncRoutes(ctx, f, host, p.addresses); routeErr != nil {
-		return errors.Join(err, fmt.Errorf("%w; a host without a route to an edge address needs policy routing "+
-			"in its kernel, or a default route", routeErr))
 	}
 	return err
 }
@@ -105,7 +107,7 @@ func (s *syncer) chooseAndWrite(ctx context.Context, p plan, state *progress, ip
 func (s *syncer) write(ctx context.Context, backend Backend, p plan, state *progress) error {
 	store := backend.store(&s.programs)
 	changed, err := store.write(ctx, p)
-	state.swept = state.swept && !changed
+	state.written = state.written || changed
 	if err != nil {
 		return fmt.Errorf("%w; the %s backend takes %s", oneLine(err), backend, store.needs())
 	}
@@ -116,18 +118,21 @@ func (s *syncer) write(ctx context.Context, backend Backend, p plan, state *prog
 	return nil
 }
 
-// sweep does not affect readiness: new connections are captured without it.
-func (s *syncer) sweep(ctx context.Context, p plan) (done bool) {
-	if len(p.addresses) == 0 {
-		return true
+// sweep looks after each write, and then until it finds nothing: a packet from
+// the far end can bring a deleted entry back. The table can be large, so it rests otherwise.
+func sweep(ctx context.Context, p plan, state *progress) error {
+	if len(p.addresses) == 0 || state.swept && !state.written {
+		return nil
 	}
-	err := forgetMissedDials(p.family, p.addresses, p.ports)
-	if err != nil && !s.sweepFailed {
-		klog.FromContext(ctx).Error(err, "Cannot delete conntrack entries, so dials made before the rules were written "+
-			"will time out; check that the kernel has the module nf_conntrack_netlink", "family", p.family.name)
+	found, err := endMissedConnections(p)
+	state.swept, state.written = err == nil && found == 0 && !state.written, false
+	if found > 0 {
+		klog.FromContext(ctx).Info("Ended or redirected connections that had missed the interception rules", "family", p.family.name, "count", found)
 	}
-	s.sweepFailed = err != nil
-	return err == nil
+	if err = ignore(err, netlink.ErrDumpInterrupted); err != nil {
+		return fmt.Errorf("ending connections that missed the rules: %w; that takes the module nf_conntrack_netlink", err)
+	}
+	return nil
 }
 
 func (s *syncer) reportYurtTunnel(ctx context.Context) {

@@ -143,12 +143,16 @@ func chainRules(p plan, services []netip.AddrPort) []string {
 	for _, service := range services {
 		rules = append(rules, fmt.Sprintf("-A %s -d %s/%d -p tcp -m tcp --dport %d -j RETURN", chain, service.Addr(), p.family.bits, service.Port()))
 	}
-	for group := range slices.Chunk(p.ports, portsPerRule) {
+	return slices.Concat(rules, translations(p, "", p.ports), translations(p, " -d "+p.tunnel.String(), p.tunnelPorts))
+}
+
+func translations(p plan, destination string, ports []uint16) (rules []string) {
+	for group := range slices.Chunk(ports, portsPerRule) {
 		numbers := make([]string, len(group))
 		for i, port := range group {
 			numbers[i] = strconv.Itoa(int(port))
 		}
-		match := fmt.Sprintf("-A %s -p tcp -m multiport --dports %s", chain, strings.Join(numbers, ","))
+		match := fmt.Sprintf("-A %s%s -p tcp -m multiport --dports %s", chain, destination, strings.Join(numbers, ","))
 		if p.door.IsValid() {
 			// REDIRECT drops what arrives on an interface without an address,
 			// as a pod's packets do under Calico.

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"culvert.dev/culvert/pkg/internal/route"
 )
@@ -22,7 +23,9 @@ const RemoveConnected = `{"status":{"conditions":[{"type":"` + string(Connected)
 
 // Describe returns what routing needs to know of a Node.
 func Describe(n *corev1.Node, edge EdgeSelector) route.Node {
-	described := route.Node{Name: n.Name, UID: string(n.UID), Edge: edge.matches(n.Labels)}
+	described := route.Node{Name: n.Name, UID: string(n.UID), Edge: edge.matches(n.Labels), Created: n.CreationTimestamp.Unix()}
+	set := labels.Set(n.Labels)
+	described.Undeclared = !described.Edge && !set.Has(ControlPlaneLabel) && !set.Has(route.CloudLabel) && !edge.contradicts(set)
 	var external []netip.Addr
 	for _, address := range n.Status.Addresses {
 		ip, err := netip.ParseAddr(address.Address)
@@ -31,7 +34,7 @@ func Describe(n *corev1.Node, edge EdgeSelector) route.Node {
 			described.Hostname = cmp.Or(described.Hostname, address.Address)
 		case address.Type == corev1.NodeInternalIP && err == nil:
 			described.Addresses = append(described.Addresses, ip)
-		case address.Type == corev1.NodeExternalIP && err == nil:
+		case address.Type == corev1.NodeExternalIP && err == nil && !described.Edge: // Behind NAT, it is the router's.
 			external = append(external, ip)
 		}
 	}

@@ -32,3 +32,11 @@ func ParseEdgeSelector(texts ...string) (EdgeSelector, error) {
 func (e EdgeSelector) matches(set labels.Set) bool {
 	return slices.ContainsFunc(e, func(selector labels.Selector) bool { return selector.Matches(set) })
 }
+
+// contradicts is true if a node has one of the selectors' labels, with a value that they do not take.
+func (e EdgeSelector) contradicts(set labels.Set) bool {
+	return slices.ContainsFunc(e, func(selector labels.Selector) bool {
+		requirements, _ := selector.Requirements()
+		return slices.ContainsFunc(requirements, func(r labels.Requirement) bool { return set.Has(r.Key()) && !r.Matches(set) })
+	})
+}

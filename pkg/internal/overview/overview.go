@@ -75,6 +75,10 @@ type Replica struct {
 	RulesProblem string `json:"rulesProblem,omitempty"`
 	// NodeRangeProblem names what else has addresses in the range of tunnel addresses.
 	NodeRangeProblem string `json:"nodeRangeProblem,omitempty"`
+	// Withheld says whose an address is that an edge node reports, such as "a Service's", if it is not taken for the node's.
+	Withheld map[netip.Addr]string `json:"withheld,omitempty"`
+	// Uncaptured are edge nodes' real addresses, with listed ports, that were lately dialled past the tunnel.
+	Uncaptured []netip.AddrPort `json:"uncaptured,omitempty"`
 	// Rivals are other programs' rules that take connections to listed ports.
 	Rivals []Rule `json:"rivals,omitempty"`
 	// Unlisted is the last caller that was refused a port because allowedSources does not list it.

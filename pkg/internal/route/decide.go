@@ -3,10 +3,14 @@ package route
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"culvert.dev/culvert/pkg/internal/refusal"
 )
+
+// CloudLabel declares a cloud node, whatever the edge selector is. A kubelet cannot give it to itself.
+const CloudLabel = "node-restriction.kubernetes.io/cloud"
 
 // Decision sends a connection to a node: over its link if it is an edge node,
 // else directly.
@@ -37,7 +41,7 @@ func (t *Table) Decide(host string) (Decision, error) {
 
 func (t *Table) byAddress(address netip.Addr) (Decision, error) {
 	claimants := t.claimants[address]
-	if cloud := firstCloud(claimants); cloud != nil {
+	if cloud := cloudOwner(claimants); cloud != nil {
 		return Decision{Node: cloud, Direct: []netip.Addr{address}}, nil
 	}
 	switch len(claimants) {
@@ -49,6 +53,10 @@ func (t *Table) byAddress(address netip.Addr) (Decision, error) {
 	names := make([]string, len(claimants))
 	for i, node := range claimants {
 		names[i] = node.Name
+	}
+	if i := slices.IndexFunc(claimants, func(node *Node) bool { return !node.Edge }); i >= 0 {
+		return Decision{}, refusal.New(refusal.AmbiguousAddress, "", "nodes %s share address %s, and %s is not labelled yet; "+
+			"label it as an edge node and use by-name mode, or label it %s=true", Enumerate(names), address, names[i], CloudLabel)
 	}
 	return Decision{}, refusal.New(refusal.AmbiguousAddress, "",
 		"edge nodes %s share address %s; use by-name mode, or give each its own address", Enumerate(names), address)

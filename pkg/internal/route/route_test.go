@@ -94,7 +94,7 @@ func TestOnlyEdgeAddressesAreCaptured(t *testing.T) {
 func TestClashes(t *testing.T) {
 	want := []Clash{
 		{Address: netip.MustParseAddr("10.0.0.10"), Edge: []string{"thief"}, Cloud: []string{"cloud-1"}},
-		{Address: netip.MustParseAddr("192.168.2.10"), Edge: []string{"edge-b", "edge-c"}},
+		{Address: netip.MustParseAddr("192.168.2.10"), Edge: []string{"edge-b", "edge-c"}, Refused: true},
 	}
 	if got := table(fleet()).Clashes(); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v, want %v", got, want)
@@ -152,6 +152,25 @@ func TestAnAliasIsOneLabel(t *testing.T) {
 	for _, hostname := range []string{"a b", "a\n10.0.0.1 b", "a.b", "a_b", "*", strings.Repeat("a", 64)} {
 		if table([]Node{{Name: "n", Edge: true, Hostname: hostname}}).Named(hostname) != nil {
 			t.Errorf("%q became an alias", hostname)
+		}
+	}
+}
+
+func TestWhoKeepsAnAddressThatAnEdgeNodeHasToo(t *testing.T) {
+	shared := addresses("192.168.1.2")
+	for want, other := range map[string]Node{
+		"AmbiguousAddress": {Name: "newer", Undeclared: true, Created: 3},
+		"older":            {Name: "older", Undeclared: true, Created: 1},
+		"declared":         {Name: "declared", Created: 3},
+	} {
+		other.Addresses = shared
+		routes := table([]Node{{Name: "shop", Edge: true, Created: 2, Addresses: shared}, other})
+		decision, err := routes.Decide("192.168.1.2")
+		if err == nil && decision.Node.Name != want || err != nil && (string(refusal.From(err).Reason) != want || !strings.Contains(err.Error(), "newer is not labelled")) {
+			t.Errorf("want %s, got %+v, %v", want, decision.Node, err)
+		}
+		if refused := err != nil; slices.Equal(routes.Captured(), shared) != refused || routes.Clashes()[0].Refused != refused {
+			t.Errorf("beside %s: captured %v, and the clashes are %v", other.Name, routes.Captured(), routes.Clashes())
 		}
 	}
 }

@@ -9,22 +9,27 @@ package route
 import (
 	"iter"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
 )
 
-// maxAddresses bounds how much of the address space one node can claim.
-const maxAddresses = 8
+// MaxAddresses bounds how much of the address space one node can claim.
+const MaxAddresses = 8
 
 // Node is what routing needs to know of a Kubernetes Node.
 type Node struct {
 	Name string
 	UID  string
 	Edge bool
+	// Undeclared is true of a node that is not an edge node only for want of a label.
+	Undeclared bool
+	// Created is in seconds. The apiserver sets it, so it is no node's word.
+	Created int64
 	// Addresses are in order of preference.
 	Addresses []netip.Addr
-	// Hostname is the node's Hostname address, if it has one.
+	// Hostname is the node's Hostname address, if it has one that may serve as an alias.
 	Hostname string
 	// Tunnel holds addresses that the server gave an edge node. They lead to it alone.
 	Tunnel []netip.Addr
@@ -41,6 +46,8 @@ type Table struct {
 type Clash struct {
 	Address     netip.Addr
 	Edge, Cloud []string
+	// Refused is true if the address leads to none of them.
+	Refused bool
 }
 
 // NewTable indexes nodes. It ignores addresses that cannot be another
@@ -75,7 +82,7 @@ func usable(addresses []netip.Addr, reserved func(netip.Addr) bool) []netip.Addr
 	var kept []netip.Addr
 	for _, address := range addresses {
 		address = address.Unmap().WithZone("")
-		if len(kept) < maxAddresses && address.IsGlobalUnicast() && !reserved(address) && !slices.Contains(kept, address) {
+		if len(kept) < MaxAddresses && address.IsGlobalUnicast() && !reserved(address) && !slices.Contains(kept, address) {
 			kept = append(kept, address)
 		}
 	}
@@ -116,6 +123,12 @@ func (t *Table) Named(name string) *Node {
 	return t.aliases[name]
 }
 
+// IsEdgeAddress is true of a captured address that an edge node reports as its own, unlike a tunnel address.
+func (t *Table) IsEdgeAddress(address netip.Addr) bool {
+	claimants := t.Claimants(address)
+	return len(claimants) > 0 && cloudOwner(claimants) == nil && !slices.Contains(claimants[0].Tunnel, address.Unmap())
+}
+
 // Claimants returns the nodes that have an address, sorted. Do not change the slice.
 func (t *Table) Claimants(address netip.Addr) []*Node { return t.claimants[address.Unmap()] }
 
@@ -135,12 +148,12 @@ func (t *Table) Names() iter.Seq2[string, *Node] {
 	}
 }
 
-// Captured returns, sorted, the addresses that only edge nodes have. One that
-// several share is among them, so that its callers hear why they are refused.
+// Captured returns, sorted, the addresses that belong to no cloud node. One that
+// is in doubt is among them, so that its callers hear why they are refused.
 func (t *Table) Captured() []netip.Addr {
 	var captured []netip.Addr
 	for address, claimants := range t.claimants {
-		if firstCloud(claimants) == nil {
+		if cloudOwner(claimants) == nil {
 			captured = append(captured, address)
 		}
 	}
@@ -157,7 +170,7 @@ func (t *Table) Clashes() []Clash {
 		if len(claimants) == 1 || !slices.ContainsFunc(claimants, dialled) {
 			continue
 		}
-		clash := Clash{Address: address}
+		clash := Clash{Address: address, Refused: cloudOwner(claimants) == nil}
 		for _, node := range claimants {
 			if node.Edge {
 				clash.Edge = append(clash.Edge, node.Name)
@@ -171,9 +184,18 @@ func (t *Table) Clashes() []Clash {
 	return clashes
 }
 
-func firstCloud(nodes []*Node) *Node {
-	for _, node := range nodes {
-		if !node.Edge {
+// cloudOwner returns the cloud node that an address belongs to, or nil. An edge
+// node never takes one's address. But a node often joins before it is labelled,
+// so one that is undeclared does not take an older edge node's either.
+func cloudOwner(claimants []*Node) *Node {
+	oldestEdge := int64(math.MaxInt64)
+	for _, node := range claimants {
+		if node.Edge {
+			oldestEdge = min(oldestEdge, node.Created)
+		}
+	}
+	for _, node := range claimants {
+		if !node.Edge && (!node.Undeclared || node.Created <= oldestEdge) {
 			return node
 		}
 	}

@@ -4,6 +4,8 @@ package apiserver
 
 import (
 	"context"
+	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -22,7 +24,11 @@ type Settings struct {
 	Node         string
 	AddressTypes []string
 	// Nameserver is the first of the pod's own, or "" if it uses the host's or the cluster's.
-	Nameserver       string
+	Nameserver string
+	// Fallbacks are the pod's further nameservers.
+	Fallbacks []string
+	// EtcdNames are the names of etcd's hosts that only a nameserver or the host's /etc/hosts can give.
+	EtcdNames        []string
 	HostAliases      []corev1.HostAlias
 	VerifiesKubelets bool
 	// EgressFile is the egress selector's configuration, if it has one.
@@ -82,9 +88,20 @@ func read(pod *corev1.Pod) Settings {
 		s.AddressTypes = []string{"Hostname", "InternalDNS", "InternalIP", "ExternalDNS", "ExternalIP"}
 	}
 	if config := pod.Spec.DNSConfig; pod.Spec.DNSPolicy == corev1.DNSNone && config != nil && len(config.Nameservers) > 0 {
-		s.Nameserver = config.Nameservers[0]
+		s.Nameserver, s.Fallbacks = config.Nameservers[0], config.Nameservers[1:]
+	}
+	for _, server := range flags.List("etcd-servers") {
+		if address, err := url.Parse(server); err == nil && s.looksUp(address.Hostname()) {
+			s.EtcdNames = append(s.EtcdNames, address.Hostname())
+		}
 	}
 	return s
+}
+
+func (s Settings) looksUp(host string) bool {
+	_, err := netip.ParseAddr(host)
+	return err != nil && host != "" && host != "localhost" &&
+		!slices.ContainsFunc(s.HostAliases, func(alias corev1.HostAlias) bool { return slices.Contains(alias.Hostnames, host) })
 }
 
 // PrefersNames goes by the two types of address that every node has.

@@ -17,6 +17,7 @@ const (
 	addressesFirst = "--kubelet-preferred-address-types=InternalIP,ExternalIP,Hostname"
 	namesFirst     = "--kubelet-preferred-address-types=Hostname,InternalIP,ExternalIP"
 	ownAddress     = "give each edge node an address of its own, with its kubelet's --node-ip"
+	pinBootNames   = "put the names that it needs while no server runs, such as etcd's, in its hostAliases (docs/modes.md)"
 	verifyKubelets = "get the kubelets certificates from the cluster's CA (serverTLSBootstrap), and give the apiserver --kubelet-certificate-authority (docs/modes.md)"
 )
 
@@ -53,7 +54,8 @@ func internalIP(node *corev1.Node) netip.Addr {
 // needsNames is true if some edge node cannot be told by its address.
 func (f *facts) needsNames() bool {
 	return slices.ContainsFunc(f.all, func(node *corev1.Node) bool {
-		return f.isEdge(node.Name) && len(f.table.Claimants(internalIP(node))) > 1
+		address := internalIP(node)
+		return f.isEdge(node.Name) && (len(f.table.Claimants(address)) != 1 || f.withheld(address) != "")
 	})
 }
 
@@ -69,8 +71,8 @@ func (f *facts) dialByName() string {
 	case len(f.services[dnsService]) == 0:
 		return "set the chart's dns.enabled=true, and check again for how to dial by name; or " + ownAddress
 	}
-	settings := fmt.Sprintf(`change each apiserver's flag to %s, and give its pod dnsPolicy: None and dnsConfig: {nameservers: [%q], options: [{name: ndots, value: "0"}, {name: timeout, value: "1"}]}`+
-		"; add its host's own nameserver second, for other names while no server runs (docs/modes.md)", namesFirst, f.dnsAddress())
+	settings := fmt.Sprintf(`change each apiserver's flag to %s, and give its pod dnsPolicy: None and dnsConfig: {nameservers: [%q], searches: [cluster.local], options: [{name: ndots, value: "0"}, {name: timeout, value: "1"}]}`+
+		"; "+pinBootNames, namesFirst, f.dnsAddress())
 	if slices.ContainsFunc(f.apiservers, f.losesNames) {
 		return ownAddress + "; or dial by name: first " + verifyKubelets + ", then " + settings
 	}

@@ -150,7 +150,7 @@ func TestAdviceOnDialling(t *testing.T) {
 
 		"a site's ExternalIP": {[]change{current, addVan("192.168.1.3"), addAddress(corev1.NodeExternalIP, "203.0.113.9")}, "", nil},
 		"dialled first": {[]change{current, addVan("192.168.1.3"), addAddress(corev1.NodeExternalIP, "203.0.113.9"), prefer("ExternalIP", "InternalIP")},
-			shared, []string{"ExternalIP 203.0.113.9", "=InternalIP,", "!by name"}},
+			"failed NotCaptured shop, failed NotCaptured van", []string{"ExternalIP 203.0.113.9", "=InternalIP,", "!by name"}},
 		"a DNS name dialled first": {[]change{current, addAddress(corev1.NodeInternalDNS, "shop.lan"), prefer("InternalDNS", "InternalIP"), requestFails("lookup shop.lan: no such host")},
 			"failed UnknownHostname shop", []string{"InternalDNS", "=InternalIP,"}},
 		"no address of that type": {[]change{current, prefer("ExternalIP")}, "failed NoAddress shop", []string{"ExternalIP"}},

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -45,7 +46,7 @@ func (f *facts) path() []step {
 		{"agents", (*facts).gatherAgents, (*facts).judgeAgents},
 		{"apiserver", (*facts).gatherAPIServers, (*facts).judgeAPIServers},
 		{"dns", (*facts).gatherDNS, (*facts).judgeDNS},
-		{"rules", nil, (*facts).judgeRules},
+		{"rules", (*facts).gatherCloudPods, (*facts).judgeRules},
 		{"request", nil, (*facts).judgeRequests},
 	}
 	if f.culvert.TakesMembers() && f.only == "" {
@@ -83,7 +84,8 @@ type facts struct {
 	lockouts      []lockout
 	services      map[string][]string // the addresses of Culvert's Services
 	linkService   corev1.ServiceSpec
-	requests      map[string]error // by node, for those that were tried
+	hiddenPods    map[netip.Addr]string // cloud pods with an edge node's address
+	requests      map[string]error      // by node, for those that were tried
 	gaveUp        bool
 	members       []members.MemberCluster
 }

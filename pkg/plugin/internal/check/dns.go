@@ -4,12 +4,14 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/plugin/internal/api"
 	"culvert.dev/culvert/pkg/plugin/internal/apiserver"
 )
@@ -42,7 +44,9 @@ func (f *facts) judgeDNS(v *verdict) string {
 	for _, a := range resolving {
 		record := v.warnUnless(f.suspectSettings(arrived), v.failHost)
 		switch {
-		case a.Nameserver == "" || f.asksCulvert(a):
+		case a.Nameserver == "":
+		case f.asksCulvert(a):
+			f.judgeFallbacks(v, a)
 		case served:
 			record("StaleNameserver", a.Node, fmt.Sprintf("the apiserver's dnsConfig has nameserver %s first, but Service %s is at %s", a.Nameserver, dnsService, f.dnsAddress()),
 				fmt.Sprintf("put %s first in its dnsConfig, and pin that address with the chart's dns.clusterIP", f.dnsAddress()))
@@ -78,6 +82,19 @@ func (f *facts) judgeDNS(v *verdict) string {
 	return fmt.Sprintf("Service %s answers at %s", dnsService, f.dnsAddress())
 }
 
+// judgeFallbacks looks at what an apiserver can resolve while Culvert is down.
+func (f *facts) judgeFallbacks(v *verdict, a apiserver.Settings) {
+	other := slices.IndexFunc(a.Fallbacks, func(address string) bool { return !slices.Contains(f.services[dnsService], address) })
+	switch {
+	case other >= 0 && !a.VerifiesKubelets:
+		// Not failHost: it explains no failed request.
+		v.add(failed, "SecondNameserver", a.Node, fmt.Sprintf("while Culvert is down the apiserver asks %s, which may give an edge node's name another machine's address", a.Fallbacks[other]),
+			pinBootNames+", and take that nameserver out of its dnsConfig")
+	case other < 0 && len(a.EtcdNames) > 0:
+		v.warn("EtcdNeedsDNS", a.Node, fmt.Sprintf("unless its host's /etc/hosts lists %s, the apiserver cannot find etcd after a reboot", route.Enumerate(a.EtcdNames)), pinBootNames)
+	}
+}
+
 var (
 	dialledAddress   = regexp.MustCompile(`dial tcp \[?([0-9a-f.:]+?)\]?:\d+: `)
 	otherCertificate = regexp.MustCompile(`certificate is valid for ([^, ]+),`)
@@ -85,7 +102,7 @@ var (
 
 // judgeShadows finds the edge nodes whose names lead elsewhere before DNS is asked.
 func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
-	type shadow struct{ source, fix string }
+	type shadow struct{ source, fix, address string }
 	shadows := map[string]shadow{}
 	const suspect = "; the likely cause is a line in the /etc/hosts of the apiserver's host"
 	const removeLine = "remove that line, and restart the apiserver's pod and the server's, which each keep a copy"
@@ -97,24 +114,24 @@ func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 				continue
 			}
 			if match := dialledAddress.FindStringSubmatch(err.Error()); match != nil && !f.leadsToTunnel(match[1]) {
-				shadows[node] = shadow{"the apiserver finds its name at " + match[1] + suspect, removeLine}
+				shadows[node] = shadow{"the apiserver finds its name at " + match[1] + suspect, removeLine, ""}
 			} else if match := otherCertificate.FindStringSubmatch(err.Error()); match != nil && f.table.Named(match[1]) != nil && f.table.Named(match[1]).Name != node {
-				shadows[node] = shadow{"its name leads the apiserver to the kubelet of " + match[1] + suspect, removeLine}
+				shadows[node] = shadow{"its name leads the apiserver to the kubelet of " + match[1] + suspect, removeLine, ""}
 			} else if strings.Contains(err.Error(), "pod does not exist") { // An apiserver that verifies no kubelet learns only this.
-				shadows[node] = shadow{"its name leads the apiserver to a kubelet that lacks its pods" + suspect, removeLine}
+				shadows[node] = shadow{"its name leads the apiserver to a kubelet that lacks its pods" + suspect, removeLine, ""}
 			}
 		}
 	}
 	for _, replica := range f.replicas {
 		for node, address := range replica.State.Hosts {
-			shadows[node] = shadow{fmt.Sprintf("its name has address %[2]s in /etc/hosts on %[1]s", replica.Node(), address), removeLine}
+			shadows[node] = shadow{fmt.Sprintf("its name has address %[2]s in /etc/hosts on %[1]s", replica.Node(), address), removeLine, address.String()}
 		}
 	}
 	for _, a := range resolving {
 		for _, alias := range a.HostAliases {
 			for _, name := range alias.Hostnames {
 				if node := f.table.Named(strings.ToLower(name)); node != nil && !f.leadsToTunnel(alias.IP) {
-					shadows[node.Name] = shadow{fmt.Sprintf("the hostAliases of the apiserver on %s put it in /etc/hosts at %s", a.Node, alias.IP), "remove that alias"}
+					shadows[node.Name] = shadow{fmt.Sprintf("the hostAliases of the apiserver on %s put it in /etc/hosts at %s", a.Node, alias.IP), "remove that alias", alias.IP}
 				}
 			}
 		}
@@ -124,7 +141,10 @@ func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 		// With its settings unseen, the apiserver may well dial by address.
 		err := f.requests[node]
 		if failing := err != nil && !fromCulvert(err) && classify(err) != lookupFailed; f.isEdge(node) && f.inScope(node) && (failing || len(resolving) > 0) {
-			v.warnUnless(failing, v.fail)("ShadowedName", node, shadows[node].source+", which wins over Culvert's DNS", shadows[node].fix)
+			// A request that works may have gone to another machine, unless the address is the node's alone.
+			address, _ := netip.ParseAddr(shadows[node].address)
+			own := slices.Equal(f.table.Claimants(address), []*route.Node{f.table.Node(node)})
+			v.warnUnless(failing || !own, v.fail)("ShadowedName", node, shadows[node].source+", which wins over Culvert's DNS", shadows[node].fix)
 		}
 	}
 }

@@ -43,6 +43,7 @@ func (f *facts) judgeNodes(v *verdict) string {
 	redial, port := f.dialByAddress(f.dialByName()), commonPort(f.edgeNodes(f.all))
 	for _, node := range f.scope {
 		switch {
+		case f.judgeAlias(v, node):
 		case f.isEdge(node.Name):
 			f.judgeAddress(v, node, redial)
 			f.judgePort(v, node, port)
@@ -96,23 +97,66 @@ func (f *facts) judgeAddress(v *verdict, node *corev1.Node, redial string) {
 			}
 			record("NoAddress", node.Name, "it has no address of the types in the apiserver's --kubelet-preferred-address-types, "+strings.Join(a.AddressTypes, ","),
 				"start its kubelet with --node-ip, and have InternalIP among those types")
+		case err == nil && f.withheld(address) != "":
+			record("NotCaptured", node.Name, fmt.Sprintf("its address %s is %s, so what the apiserver sends there does not go to the node", address, f.withheld(address)), f.dialByName())
+		case target.Type == corev1.NodeExternalIP && !slices.Contains(claimants, f.table.Node(node.Name)):
+			record("NotCaptured", node.Name, fmt.Sprintf("the apiserver dials its ExternalIP %s, and Culvert captures only InternalIPs", address), redial)
 		case err == nil && len(claimants) == 0:
 			record("NoAddress", node.Name, fmt.Sprintf("the apiserver dials it at %s, which Culvert cannot take for a node's address", address),
 				"start its kubelet with --node-ip, and an address that is neither loopback nor link-local")
 		case len(claimants) > 1:
-			record("SharedAddress", node.Name, fmt.Sprintf("it shares %s %s with %s, so it cannot be reached by address", kindOf(target), address, othersThan(node, claimants)), redial)
+			record("SharedAddress", node.Name, fmt.Sprintf("it shares %s %s with %s, so it cannot be reached by address", kindOf(target), address, othersThan(node, claimants)),
+				f.labelFirst(address)+redial)
 		case err == nil:
 			continue
-		case target.Type != corev1.NodeHostName && f.table.Named(target.Address) != f.table.Node(node.Name) && failing:
-			record("UnknownHostname", node.Name, fmt.Sprintf("the apiserver dials its %s, %q, which does not lead to Culvert", target.Type, target.Address), redial)
+		case target.Type != corev1.NodeHostName && f.table.Named(target.Address) != f.table.Node(node.Name) && (failing || len(f.apiservers) > 0):
+			v.warnUnless(failing, v.fail)("UnknownHostname", node.Name, fmt.Sprintf("the apiserver dials its %s, %q, which does not lead to Culvert", target.Type, target.Address), redial)
 		case target.Type == corev1.NodeHostName && f.table.Named(target.Address) != f.table.Node(node.Name) && (a.Nameserver != "" || a.EgressFile != ""):
-			v.warnUnless(failing, v.fail)("UnknownHostname", node.Name, fmt.Sprintf("the apiserver dials it as %q, a name that Culvert does not give it", target.Address),
+			v.warnUnless(failing || f.asksCulvert(a) || a.EgressToCulvert, v.fail)("UnknownHostname", node.Name, fmt.Sprintf("the apiserver dials it as %q, a name that Culvert does not give it", target.Address),
 				"start its kubelet with --hostname-override="+node.Name)
 		default:
 			continue
 		}
 		return
 	}
+}
+
+// withheld says whose an address is, if some server does not take it for the edge node's that reports it.
+func (f *facts) withheld(address netip.Addr) string {
+	for _, replica := range f.replicas {
+		if why := replica.State.Withheld[address]; why != "" {
+			return why
+		}
+	}
+	return ""
+}
+
+// labelFirst begins the fix for an address that is refused until a node is labelled.
+func (f *facts) labelFirst(address netip.Addr) string {
+	for _, node := range f.table.Claimants(address) {
+		if node.Undeclared && f.table.IsEdgeAddress(address) {
+			return fmt.Sprintf("label %s, as an edge node or with %s=true; then ", node.Name, route.CloudLabel)
+		}
+	}
+	return ""
+}
+
+// judgeAlias reports a Hostname that Culvert leaves to other resolvers, which may know another machine by it.
+func (f *facts) judgeAlias(v *verdict, node *corev1.Node) (found bool) {
+	for _, a := range f.apiservers {
+		target := a.Dials(node)
+		name := strings.ToLower(strings.TrimSuffix(target.Address, "."))
+		if target.Type != corev1.NodeHostName || name == node.Name || f.table.Named(name) != f.table.Node(node.Name) ||
+			!f.asksCulvert(a) && !a.EgressToCulvert || !f.knowsWays() || nodes.Aliases(f.culvert.Flags.List("dns-aliases")).Allow(name) {
+			continue
+		}
+		if f.isEdge(node.Name) || f.requests[node.Name] != nil {
+			v.fail("AliasNotAllowed", node.Name, fmt.Sprintf("the apiserver dials it as %q, which is not its name, and Culvert no longer takes a kubelet's word for that", target.Address),
+				"add "+name+" to the chart's dns.aliases, or start its kubelet with --hostname-override="+node.Name)
+			return true
+		}
+	}
+	return false
 }
 
 func kindOf(address corev1.NodeAddress) string {
@@ -139,7 +183,10 @@ func othersThan(node *corev1.Node, claimants []*route.Node) string {
 // judgePort looks at the port that a kubelet reports, which is the one that the apiserver dials.
 func (f *facts) judgePort(v *verdict, node *corev1.Node, common int32) {
 	port := node.Status.DaemonEndpoints.KubeletEndpoint.Port
-	if port == 0 || port == int32(f.kubeletPort()) || f.ports.Listed(uint16(port)) {
+	byAddress := len(f.apiservers) == 0 || slices.ContainsFunc(f.apiservers, func(a apiserver.Settings) bool { return !a.PrefersNames() })
+	uncaptured := byAddress && f.knowsWays() && !slices.Contains(f.culvert.Flags.List("intercept-ports"), fmt.Sprint(port))
+	listed := f.ports.Listed(uint16(port))
+	if port == 0 || port == int32(f.kubeletPort()) || listed && !uncaptured {
 		return
 	}
 	fix := fmt.Sprintf("add %d to the chart's ports.https", port)
@@ -148,9 +195,13 @@ func (f *facts) judgePort(v *verdict, node *corev1.Node, common int32) {
 	} else if name := configMapOf(&f.culvert.Server.Spec, "ports"); name != "" && name != "culvert-ports" {
 		fix = fmt.Sprintf("add %d to https-proxy-ports in ConfigMap %s", port, name)
 	}
-	// A node that the apiserver can dial directly does not need the tunnel.
-	err, tried := f.requests[node.Name]
-	v.warnUnless(!tried || err != nil, v.fail)("KubeletPort", node.Name, fmt.Sprintf("its kubelet listens on port %d, which Culvert does not carry", port), fix)
+	if listed {
+		fix = fmt.Sprintf("add %d to the chart's intercept.ports", port)
+	} else if uncaptured && port != common {
+		fix += ", and to intercept.ports"
+	}
+	// A request that works proves nothing: it went to whichever machine has that address here.
+	v.fail("KubeletPort", node.Name, fmt.Sprintf("its kubelet listens on port %d, which Culvert does not carry", port), fix)
 }
 
 // commonPort returns the port of all the nodes' kubelets, or 0 if they differ.

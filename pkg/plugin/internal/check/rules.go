@@ -1,15 +1,53 @@
 package check
 
 import (
+	"context"
 	"fmt"
+	"maps"
+	"net/netip"
 	"regexp"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
 	"culvert.dev/culvert/pkg/plugin/internal/terminal"
 )
 
+// maxPodHosts bounds the cloud nodes whose pods are read.
+const maxPodHosts = 100
+
+// gatherCloudPods finds the pods with a captured address. A server cannot, where
+// neither the Nodes nor its host's routes show the pod network.
+func (f *facts) gatherCloudPods(ctx context.Context) error {
+	f.hiddenPods = map[netip.Addr]string{}
+	cloud := slices.DeleteFunc(slices.Clone(f.all), func(node *corev1.Node) bool { return f.isEdge(node.Name) })
+	for _, node := range cloud[:min(len(cloud), maxPodHosts)] {
+		err := f.client.Pods("").Each(ctx, api.Selection{Fields: "status.phase=Running,spec.nodeName=" + node.Name}, func(pod *corev1.Pod) {
+			for _, ip := range pod.Status.PodIPs {
+				if address, _ := netip.ParseAddr(ip.IP); !pod.Spec.HostNetwork && f.table.IsEdgeAddress(address) {
+					f.hiddenPods[address] = pod.Namespace + "/" + pod.Name
+				}
+			}
+		})
+		if api.Denied(err) {
+			return nil // The rest of the step needs no such right.
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func (f *facts) judgeRules(v *verdict) string {
+	for _, address := range slices.SortedFunc(maps.Keys(f.hiddenPods), netip.Addr.Compare) {
+		if node := f.table.Claimants(address)[0].Name; f.withheld(address) == "" && f.inScope(node) {
+			v.fail("PodAddress", node, fmt.Sprintf("it reports %s, the address of pod %s, and would get that pod's traffic on the kubelet's port", address, f.hiddenPods[address]),
+				"add the cluster's pod range to the chart's intercept.exclude")
+		}
+	}
 	if !f.culvert.Intercepts() {
 		return "interception is off, so Culvert neither needs nor reads NAT rules"
 	}
@@ -21,6 +59,12 @@ func (f *facts) judgeRules(v *verdict) string {
 		hosts = append(hosts, replica.Node())
 		if problem := replica.State.RulesProblem; problem != "" {
 			v.failHost("RulesMissing", replica.Node(), "the interception rules are not in place: "+problem, f.mendRules())
+		}
+		for _, target := range replica.State.Uncaptured {
+			if claimants := f.table.Claimants(target.Addr()); len(claimants) > 0 && f.inScope(claimants[0].Name) {
+				v.warn("PortNotCaptured", claimants[0].Name, fmt.Sprintf("a caller on %s dialled %s, and that port is no longer captured at a node's real address", replica.Node(), target),
+					fmt.Sprintf("if it means this node, have it dial the node's name, or add %d to the chart's intercept.ports", target.Port()))
+			}
 		}
 		for _, rival := range replica.State.Rivals {
 			v.failHost("ForeignRule", replica.Node(), fmt.Sprintf("another tunnel's nat rule takes connections before Culvert can: %s", rival.Spec),
@@ -38,7 +82,7 @@ func (f *facts) mendRules() (fix string) {
 	case backend != "" && backend != "auto":
 		return "set the chart's intercept.backend=auto, which uses what the host has"
 	case f.knowsWays():
-		return "give the host's kernel what the error names: it needs NAT in nftables, or else in iptables with ipset"
+		return "give the host's kernel what the error names: it needs policy routing, and NAT in nftables or else in iptables with ipset"
 	}
 	return "give the host's kernel ipset and iptables NAT, or upgrade Culvert, which then needs only nftables"
 }

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 
 	"culvert.dev/culvert/pkg/internal/kube"
@@ -37,6 +38,13 @@ type Options struct {
 	DNSAnswer []netip.Addr
 	// NodeRanges are where tunnel addresses come from. With none, nodes have none.
 	NodeRanges []netip.Prefix
+	// ByAddress are the ports, beside the kubelet's, that an edge node's real address leads to if they are listed.
+	ByAddress []uint16
+	// Excluded ranges hold no edge node's address, whatever a node says.
+	Excluded []netip.Prefix
+	Aliases  nodes.Aliases
+	// PodRoutes returns the ranges that this host routes to pods. It may be nil.
+	PodRoutes func() ([]netip.Prefix, error)
 }
 
 // Watcher follows the cluster.
@@ -44,12 +52,13 @@ type Watcher struct {
 	// Views holds nil until nodes, Services and ports have all been read.
 	Views latest.Value[*View]
 
-	options  Options
-	bell     latest.Bell
-	nodes    *kube.Mirror[node]
-	services *kube.Mirror[Service]
-	ports    latest.Value[*ports.Set]
-	rebuilds atomic.Int64
+	options   Options
+	bell      latest.Bell
+	nodes     *kube.Mirror[node]
+	services  *kube.Mirror[Service]
+	ports     latest.Value[*ports.Set]
+	podRoutes latest.Value[[]netip.Prefix]
+	rebuilds  atomic.Int64
 }
 
 // NewWatcher returns a watcher with no view yet.
@@ -98,6 +107,10 @@ func (w *Watcher) Run(ctx context.Context) {
 			w.bell.Ring()
 		})
 	})
+	if w.options.PodRoutes != nil {
+		w.readPodRoutes(ctx) // before the first view
+		tasks.Go(func() { wait.UntilWithContext(ctx, w.readPodRoutes, podRoutesPeriod) })
+	}
 	tunnel := &tunnelAddresses{ranges: w.options.NodeRanges}
 	var revisit <-chan time.Time
 	for {
@@ -112,7 +125,7 @@ func (w *Watcher) Run(ctx context.Context) {
 			continue
 		}
 		w.rebuilds.Add(1)
-		view := newView(w.options, w.nodes.Snapshot(), w.services.Snapshot(), *listed, tunnel)
+		view := newView(w.options, w.nodes.Snapshot(), w.services.Snapshot(), *listed, tunnel, w.podRoutes.Get()...)
 		w.Views.Set(view)
 		if revisit = nil; !view.tunnel.revisit.IsZero() {
 			revisit = time.After(time.Until(view.tunnel.revisit))

@@ -2,6 +2,8 @@ package cluster
 
 import (
 	"fmt"
+	"net/netip"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -10,6 +12,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/internal/route"
 )
 
 func TestView(t *testing.T) {
@@ -23,12 +26,13 @@ func TestView(t *testing.T) {
 	}
 	add("cp", labels.Set{"site": "cloud", nodes.ControlPlaneLabel: ""},
 		corev1.NodeAddress{Type: corev1.NodeExternalIP, Address: "203.0.113.1"}, internal("10.0.0.1"), internal("fd00::1"))
-	add("shop", nil, internal("nonsense"), internal("192.168.1.2"), internal("10.96.0.53"), corev1.NodeAddress{Type: corev1.NodeHostName, Address: "till"})
+	add("shop", nil, internal("nonsense"), internal("192.168.1.2"), internal("10.96.0.53"),
+		corev1.NodeAddress{Type: corev1.NodeExternalIP, Address: "203.0.113.2"}, corev1.NodeAddress{Type: corev1.NodeHostName, Address: "till"})
 	services := map[string]Service{
 		"ns/culvert":           {ClusterIPs: parseAddresses([]string{"10.96.0.7"})},
 		"kube-system/kube-dns": {ClusterIPs: parseAddresses([]string{"10.96.0.53"})},
 	}
-	view := newView(Options{Namespace: "ns"}, all, services, ports.Set{}, &tunnelAddresses{})
+	view := newView(Options{Namespace: "ns", Aliases: nodes.Aliases{"ti*"}}, all, services, ports.Set{}, &tunnelAddresses{})
 	elsewhere := newView(Options{Namespace: "ns", DNSAnswer: parseAddresses([]string{"10.0.0.1"})}, all, services, ports.Set{}, &tunnelAddresses{})
 
 	for _, c := range [][2]string{
@@ -37,12 +41,52 @@ func TestView(t *testing.T) {
 		{fmt.Sprint(view.Lookup("till")), "[10.96.0.7] true"},
 		{fmt.Sprint(view.Lookup("other")), "[] false"},
 		{fmt.Sprint(elsewhere.Lookup("shop")), "[10.0.0.1] true"},
+		{fmt.Sprint(elsewhere.Lookup("till")), "[] false"},
 		{fmt.Sprint(view.Table.Captured()), "[192.168.1.2]"},
 		{fmt.Sprint(view.ClusterDNS()), "[10.96.0.53:53]"},
 		{fmt.Sprint(view.ControlPlane, view.EdgeNodes), "[cp] 1"},
 	} {
 		if c[0] != c[1] {
 			t.Errorf("got %s, want %s", c[0], c[1])
+		}
+	}
+}
+
+func TestNoAddressInAPodRangeIsCaptured(t *testing.T) {
+	reported := []string{"10.244.0.9", "10.244.2.9", "fd00:244:2::9", "10.32.0.9", "172.31.0.9", "192.168.1.2"}
+	all := map[string]node{
+		"cp":    {Node: route.Node{Name: "cp"}, controlPlane: true, podRanges: prefixes("10.244.0.0/23")},
+		"vm":    {Node: route.Node{Name: "vm", Addresses: parseAddresses([]string{"172.31.0.5"})}, podRanges: prefixes("10.244.2.0/23", "fd00:244:2::/64")},
+		"thief": {Node: route.Node{Name: "thief"}, podRanges: prefixes("192.168.0.0/16")},
+		"shop":  {Node: route.Node{Name: "shop", Edge: true, Addresses: parseAddresses(reported)}},
+	}
+	view := newView(Options{Excluded: prefixes("172.31.0.0/16")}, all, nil, ports.Set{}, &tunnelAddresses{}, prefixes("10.32.0.0/26")...)
+	if got := fmt.Sprint(view.Table.Captured(), view.Table.Node("vm").Addresses); got != "[192.168.1.2] [172.31.0.5]" {
+		t.Errorf("captured, and the cloud node's: %s", got)
+	}
+	for i, want := range []string{"node cp", "node vm", "node vm", "routes to pods", "intercept.exclude"} {
+		if got := view.Withheld[netip.MustParseAddr(reported[i])]; !strings.Contains(got, want) {
+			t.Errorf("%s is %q, want %q", reported[i], got, want)
+		}
+	}
+}
+
+func TestARealAddressLeadsOnlyToChosenPorts(t *testing.T) {
+	listed, _ := ports.Parse(map[string]string{"http-proxy-ports": "9100,9200"}, 10250)
+	view := newView(Options{KubeletPort: 10250, ByAddress: []uint16{9200, 22}}, nil, nil, listed, &tunnelAddresses{})
+	if got := fmt.Sprint(view.ByAddress); got != "[9200 10250]" {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestWhichNodesAreUndeclared(t *testing.T) {
+	edge, _ := nodes.ParseEdgeSelector("edge=true,os=linux", "tunnel")
+	for text, want := range map[string]bool{
+		"": true, "os=linux": true, "os=linux,edge=true": false, "edge=false": false, route.CloudLabel + "=true": false, nodes.ControlPlaneLabel + "=": false,
+	} {
+		set, err := labels.ConvertSelectorToLabelsMap(text)
+		if got := trimNode(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Labels: set}}, edge).Undeclared; got != want || err != nil {
+			t.Errorf("%q: got %v, %v", text, got, err)
 		}
 	}
 }

@@ -14,7 +14,6 @@ import (
 type node struct {
 	route.Node
 	controlPlane bool
-	created      int64
 	podRanges    []netip.Prefix
 	connected    Condition
 }
@@ -29,7 +28,7 @@ func trimNode(n *corev1.Node, edge nodes.EdgeSelector) node {
 	connected := nodes.Condition(n, nodes.Connected)
 	_, controlPlane := n.Labels[nodes.ControlPlaneLabel]
 	trimmed := node{
-		Node: nodes.Describe(n, edge), controlPlane: controlPlane, created: n.CreationTimestamp.Unix(),
+		Node: nodes.Describe(n, edge), controlPlane: controlPlane,
 		connected: Condition{connected.Status, connected.Reason},
 	}
 	for _, text := range n.Spec.PodCIDRs {

@@ -158,7 +158,7 @@ func edgeByAge(nodes map[string]node) []*node {
 		}
 	}
 	slices.SortFunc(edge, func(a, b *node) int {
-		return cmp.Or(cmp.Compare(a.created, b.created), strings.Compare(a.Name, b.Name))
+		return cmp.Or(cmp.Compare(a.Created, b.Created), strings.Compare(a.Name, b.Name))
 	})
 	return edge
 }

@@ -23,7 +23,7 @@ func prefixes(texts ...string) (all []netip.Prefix) {
 }
 
 func edge(name string, created int64) node {
-	return node{Node: route.Node{Name: name, Edge: true}, created: created}
+	return node{Node: route.Node{Name: name, Edge: true, Created: created}}
 }
 
 func nothingInUse(netip.Addr) bool { return false }

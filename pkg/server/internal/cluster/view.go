@@ -22,6 +22,10 @@ const (
 type View struct {
 	Table *route.Table
 	Ports ports.Set
+	// ByAddress holds, sorted, the listed ports that an edge node's real address leads to.
+	ByAddress []uint16
+	// Withheld says why an address that an edge node reports does not lead to it.
+	Withheld map[netip.Addr]string
 	// ControlPlane names the control-plane nodes that are not edge nodes, sorted.
 	ControlPlane []string
 	EdgeNodes    int
@@ -34,8 +38,11 @@ type View struct {
 	tunnel     assignment
 }
 
-func newView(options Options, nodes map[string]node, services map[string]Service, listed ports.Set, tunnel *tunnelAddresses) *View {
+func newView(options Options, nodes map[string]node, services map[string]Service, listed ports.Set, tunnel *tunnelAddresses, podRoutes ...netip.Prefix) *View {
 	v := &View{Ports: listed, namespace: options.Namespace, services: services, edgeAnswer: options.DNSAnswer}
+	v.ByAddress = slices.DeleteFunc(listed.All(), func(port uint16) bool {
+		return port != options.KubeletPort && !slices.Contains(options.ByAddress, port)
+	})
 	if len(v.edgeAnswer) == 0 {
 		v.edgeAnswer = v.Service(NameService).ClusterIPs
 	}
@@ -58,8 +65,27 @@ func newView(options Options, nodes map[string]node, services map[string]Service
 	v.NodeRangeProblem = rangeProblem(tunnel.ranges, nodes, services, v.tunnel.unplaced)
 
 	all := make([]route.Node, 0, len(nodes))
+	foreign := foreignRanges(nodes, options.Excluded, podRoutes)
+	v.Withheld = map[netip.Addr]string{}
+	withhold := func(address netip.Addr) bool {
+		address = address.Unmap().WithZone("")
+		why := foreign.owner(address)
+		if serviceAddresses[address] {
+			why = "a Service's"
+		}
+		if why != "" {
+			v.Withheld[address] = why
+		}
+		return why != ""
+	}
 	for _, n := range nodes {
 		n.Tunnel = v.tunnel.all[n.Name]
+		if !options.Aliases.Allow(n.Hostname) {
+			n.Hostname = ""
+		}
+		if n.Edge {
+			n.Addresses = slices.DeleteFunc(slices.Clone(n.Addresses[:min(len(n.Addresses), route.MaxAddresses)]), withhold)
+		}
 		all = append(all, n.Node)
 		if n.Edge {
 			v.EdgeNodes++
@@ -70,6 +96,12 @@ func newView(options Options, nodes map[string]node, services map[string]Service
 	slices.Sort(v.ControlPlane)
 	v.Table = route.NewTable(all, func(address netip.Addr) bool { return serviceAddresses[address] })
 	return v
+}
+
+// Uncaptured is true of an edge node's real address on a port that it does not
+// lead to. Some other machine may have that address, and that traffic is its own.
+func (v *View) Uncaptured(target netip.AddrPort) bool {
+	return !slices.Contains(v.ByAddress, target.Port()) && v.Table.IsEdgeAddress(target.Addr())
 }
 
 // Service returns a Service of Culvert's namespace, or the zero Service.

@@ -1,5 +1,5 @@
 // Package inspect looks at the server's host for what would keep an apiserver
-// there from reaching the tunnel. It changes nothing.
+// there from reaching the tunnel. It changes nothing, but has the rules mended early.
 package inspect
 
 import (
@@ -21,15 +21,18 @@ import (
 
 const (
 	// freshFor keeps callers, who need no credential, from running iptables at will.
-	freshFor   = time.Second
-	dnsTimeout = 2 * time.Second
+	freshFor    = time.Second
+	dnsTimeout  = 2 * time.Second
+	syncTimeout = 2 * time.Second
+
+	maxUncaptured = 1000
 )
 
 // Host is safe for concurrent use.
 type Host struct {
 	NodeName string
-	// Rules says whether this process may read the host's iptables rules.
-	Rules bool
+	// Interceptor is nil if this process may not read the host's rules.
+	Interceptor *dnat.Interceptor
 
 	mu    sync.Mutex
 	found overview.Replica
@@ -44,9 +47,17 @@ func (h *Host) Inspect(ctx context.Context, view *cluster.View) overview.Replica
 		return h.found
 	}
 	hosts, _ := os.ReadFile("/etc/hosts") // Without the file, nothing is shadowed.
-	h.found = overview.Replica{Hosts: shadowed(string(hosts), view)}
-	if h.Rules {
+	h.found = overview.Replica{Hosts: shadowed(string(hosts), view), Withheld: view.Withheld}
+	if h.Interceptor != nil {
+		// Its last sync may be from before a flush.
+		soon, cancel := context.WithTimeout(ctx, syncTimeout)
+		h.Interceptor.Refresh(soon)
+		cancel()
 		h.found.Rivals = dnat.Rivals(view.Ports.All())
+		if len(view.ByAddress) < len(view.Ports.All()) {
+			missed := dnat.Dialled(func(target netip.AddrPort) bool { return view.Ports.Listed(target.Port()) && view.Uncaptured(target) })
+			h.found.Uncaptured = missed[:min(len(missed), maxUncaptured)]
+		}
 	}
 	if addresses := view.Service(cluster.DNSService).ClusterIPs; len(addresses) > 0 {
 		// The answer is kept for other callers, so this one's leaving must not spoil it.

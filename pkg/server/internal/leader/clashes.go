@@ -46,6 +46,10 @@ func (p *Publisher) Clashes(reporter *report.Reporter) func(context.Context) {
 }
 
 func describe(clash route.Clash) string {
+	if len(clash.Cloud) > 0 && clash.Refused {
+		return fmt.Sprintf("%s is the address of edge node %s, and is refused while %s, which is newer and not labelled, has it too; label that as an edge node, or %s=true",
+			clash.Address, route.Enumerate(clash.Edge), route.Enumerate(clash.Cloud), route.CloudLabel)
+	}
 	if len(clash.Cloud) > 0 {
 		return fmt.Sprintf("%s is the address of cloud node %s, and reaches it; edge node %s reports it too, and can be reached only by name",
 			clash.Address, route.Enumerate(clash.Cloud), route.Enumerate(clash.Edge))

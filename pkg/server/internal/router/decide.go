@@ -18,7 +18,9 @@ func decide(view *cluster.View, request door.Request) (route.Decision, error) {
 	}
 	decision, err := view.Table.Decide(request.Host)
 	listed := view.Ports.Listed(request.Port)
-	if request.Door.Egress() && (!listed || err != nil && refusal.From(err).Reason == refusal.UnknownNode) {
+	address, _ := netip.ParseAddr(request.Host)
+	uncaptured := view.Uncaptured(netip.AddrPortFrom(address, request.Port))
+	if request.Door.Egress() && (!listed || uncaptured || err != nil && refusal.From(err).Reason == refusal.UnknownNode) {
 		return decideOther(view, request)
 	}
 	switch {
@@ -32,6 +34,9 @@ func decide(view *cluster.View, request door.Request) (route.Decision, error) {
 		return decision, err
 	case !listed:
 		return decision, notListed(decision.Node, request.Port)
+	case uncaptured:
+		return decision, refusal.New(refusal.PortNotListed, decision.Node.Name,
+			"port %d of node %s is reached by name, not by address; dial its name, or add the port to the chart's intercept.ports", request.Port, decision.Node.Name)
 	case request.Door == door.ByAddress && !decision.Node.Edge:
 		// The rule that caught this connection would catch a direct dial too.
 		return decision, refusal.New(refusal.NotReady, decision.Node.Name,

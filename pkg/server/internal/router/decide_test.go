@@ -14,10 +14,10 @@ import (
 
 func TestOnlyEgressDoorsDialBeyondTheNodes(t *testing.T) {
 	at := func(text string) []netip.Addr { return []netip.Addr{netip.MustParseAddr(text)} }
-	listed, _ := ports.Parse(nil, 10250)
-	view := &cluster.View{Ports: listed, Table: route.NewTable([]route.Node{
+	listed, _ := ports.Parse(map[string]string{"http-proxy-ports": "9100"}, 10250)
+	view := &cluster.View{Ports: listed, ByAddress: []uint16{10250}, Table: route.NewTable([]route.Node{
 		{Name: "cloud", Addresses: at("10.0.0.1")},
-		{Name: "edge", Edge: true, Addresses: at("192.168.0.1"), Hostname: "vault"},
+		{Name: "edge", Edge: true, Addresses: at("192.168.0.1"), Tunnel: at("247.0.0.1"), Hostname: "vault"},
 		{Name: "twin-1", Edge: true, Addresses: at("192.168.0.2")},
 		{Name: "twin-2", Edge: true, Addresses: at("192.168.0.2")},
 	}, func(netip.Addr) bool { return false })}
@@ -27,6 +27,10 @@ func TestOnlyEgressDoorsDialBeyondTheNodes(t *testing.T) {
 		"192.168.0.1:10250":     {"edge []", "edge []"},
 		"cloud:10250":           {"cloud [10.0.0.1]", "cloud [10.0.0.1]"},
 		"192.168.0.2:10250":     {"AmbiguousAddress", "AmbiguousAddress"},
+		"edge:9100":             {"edge []", "edge []"},
+		"247.0.0.1:9100":        {"edge []", "edge []"},
+		"192.168.0.1:9100":      {"as asked", "PortNotListed"},
+		"10.0.0.1:9100":         {"cloud [10.0.0.1]", "cloud [10.0.0.1]"},
 		"edge:22":               {"PortNotListed", "PortNotListed"},
 		"cloud:8443":            {"cloud [10.0.0.1]", "PortNotListed"},
 		"192.168.0.1:8443":      {"as asked", "PortNotListed"},
@@ -54,7 +58,7 @@ func TestOnlyEgressDoorsDialBeyondTheNodes(t *testing.T) {
 
 func TestOnlyTheLoopbackDoorServesConnectPorts(t *testing.T) {
 	listed, _ := ports.Parse(map[string]string{"connect-ports": "22"}, 10250)
-	view := &cluster.View{Ports: listed, Table: route.NewTable([]route.Node{
+	view := &cluster.View{Ports: listed, ByAddress: []uint16{10250}, Table: route.NewTable([]route.Node{
 		{Name: "edge", Edge: true, Addresses: []netip.Addr{netip.MustParseAddr("192.168.0.1")}},
 	}, func(netip.Addr) bool { return false })}
 	for _, kind := range []door.Kind{door.ByAddress, door.ByName, door.PlainHTTP, door.Connect, door.GRPC, door.Loopback} {

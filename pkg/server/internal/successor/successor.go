@@ -1,16 +1,17 @@
 // Package successor tells a stopping server whether another will take its place
-// on this host. If so the interception rules should stay, so that callers fail
-// at once instead of reaching whichever machine has an edge node's address here.
+// on this host. Unless it is certain that none will, the interception rules stay,
+// so that callers fail instead of reaching whichever machine has an edge node's address here.
 package successor
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
@@ -21,41 +22,70 @@ import (
 
 const timeout = 2 * time.Second
 
-// Due returns nil if the API confirms promptly that the DaemonSet will start an
-// intercepting server on the node, and else the reason to doubt it.
-func Due(ctx context.Context, client kubernetes.Interface, namespace, daemonSet, nodeName string) error {
+// Watch follows the servers' DaemonSet. An uninstall takes the server's rights
+// away before it stops, and only a watch that is already open then tells of the deletion.
+type Watch struct {
+	client                         kubernetes.Interface
+	namespace, daemonSet, nodeName string
+	deleting                       *kube.Mirror[bool]
+}
+
+// NewWatch returns a Watch that knows nothing until it runs.
+func NewWatch(client kubernetes.Interface, namespace, daemonSet, nodeName string) *Watch {
+	deleting := func(set *appsv1.DaemonSet) bool { return set.DeletionTimestamp != nil }
+	return &Watch{client, namespace, daemonSet, nodeName, kube.NewMirror(client.AppsV1().DaemonSets(namespace), kube.Named(daemonSet), deleting, func(string) {})}
+}
+
+// Run follows it until ctx ends.
+func (w *Watch) Run(ctx context.Context) { w.deleting.Run(ctx) }
+
+// None returns the reason why no intercepting server will follow on this node,
+// or "" if one may. A refusal is no reason: an apiserver that is starting refuses too.
+func (w *Watch) None(ctx context.Context) (reason string) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	set, err := client.AppsV1().DaemonSets(namespace).Get(ctx, daemonSet, metav1.GetOptions{})
-	if err != nil {
-		return fmt.Errorf("reading the DaemonSet: %w", err)
+	set, err := w.client.AppsV1().DaemonSets(w.namespace).Get(ctx, w.daemonSet, metav1.GetOptions{})
+	deleting, exists := w.deleting.Get(w.namespace + "/" + w.daemonSet)
+	switch {
+	case apierrors.IsNotFound(err), err == nil && set.DeletionTimestamp != nil, err != nil && w.deleting.HasSynced() && (deleting || !exists):
+		return "the DaemonSet was deleted"
+	case err != nil:
+		return ""
+	case w.namespaceEnds(ctx):
+		return "the namespace is being deleted"
 	}
-	if set.DeletionTimestamp != nil {
-		return errors.New("the DaemonSet is being deleted")
-	}
-	pod := &corev1.Pod{Spec: set.Spec.Template.Spec}
-	if slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(c.Args, "--intercept=false") }) {
-		return errors.New("the next server will not intercept")
-	}
+	return w.deselected(ctx, &corev1.Pod{Spec: set.Spec.Template.Spec})
+}
 
-	nodes, err := client.CoreV1().Nodes().List(ctx, metav1.ListOptions{FieldSelector: kube.Named(nodeName).Fields})
+// namespaceEnds asks by a dry run, as the server may not read its namespace. Pods are the first of its objects to go.
+func (w *Watch) namespaceEnds(ctx context.Context) bool {
+	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{GenerateName: "culvert-"}}
+	_, err := w.client.CoordinationV1().Leases(w.namespace).Create(ctx, lease, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+	return apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause)
+}
+
+func (w *Watch) deselected(ctx context.Context, pod *corev1.Pod) (reason string) {
+	if slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(c.Args, "--intercept=false") }) {
+		return "the next server will not intercept"
+	}
+	nodes, err := w.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{FieldSelector: kube.Named(w.nodeName).Fields})
 	if err != nil {
-		return fmt.Errorf("reading this Node: %w", err)
+		return ""
 	}
 	if len(nodes.Items) == 0 {
-		return errors.New("this Node was deleted")
+		return "this Node was deleted"
 	}
 	if fits, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(&nodes.Items[0]); !fits {
-		return errors.New("the DaemonSet no longer selects this Node")
+		return "the DaemonSet no longer selects this Node"
 	}
 	tolerations := slices.Concat(pod.Spec.Tolerations, impliedTolerations())
 	for _, taint := range nodes.Items[0].Spec.Taints {
 		tolerates := func(t corev1.Toleration) bool { return t.ToleratesTaint(klog.FromContext(ctx), &taint, true) }
 		if taint.Effect != corev1.TaintEffectPreferNoSchedule && !slices.ContainsFunc(tolerations, tolerates) {
-			return fmt.Errorf("the DaemonSet does not tolerate this Node's taint %s", taint.Key)
+			return "the DaemonSet does not tolerate this Node's taint " + taint.Key
 		}
 	}
-	return nil
+	return ""
 }
 
 // impliedTolerations are those that every DaemonSet's pod on the host's network
