@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 )
@@ -37,7 +38,7 @@ type options struct {
 	portsDir      string
 	healthAddress string
 	maxStreams    int
-	bufferBudget  daemon.Size
+	memory        daemon.Memory
 	profiling     bool
 	readOnlyPort  uint16
 	foreign       *daemon.ForeignFlags
@@ -48,7 +49,7 @@ func NewCommand() *cobra.Command {
 	o := &options{
 		nodeAddresses: daemon.NewAddresses(),
 		servers:       daemon.NewList("addresses", tether.ParseAddress),
-		bufferBudget:  16 << 20,
+		memory:        daemon.Memory{Assumed: 64 << 20, Intake: socket.Local},
 	}
 	command := daemon.NewCommand(program, "Link this edge node to culvert-server", o.run)
 	flags := command.Flags()
@@ -65,9 +66,10 @@ func NewCommand() *cobra.Command {
 	flags.StringVar(&o.portsDir, "ports-dir", "", "where the ConfigMap that lists further ports is mounted")
 	flags.StringVar(&o.healthAddress, "health-address", "127.0.0.1:10266", "where to serve /healthz, /readyz and /metrics")
 	flags.IntVar(&o.maxStreams, "max-streams", 1024, "the most streams open at once")
-	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
+	o.memory.AddFlag(flags)
 	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the health address")
 	o.addYurtFlags(flags)
+	command.PersistentPreRun = func(*cobra.Command, []string) { daemon.CollectEarly() }
 	command.AddCommand(newClaimCommand(), newMemberCommand())
 	return command
 }

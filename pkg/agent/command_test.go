@@ -48,7 +48,7 @@ func TestForbiddenImports(t *testing.T) {
 			"github.com/coreos/go-iptables", "github.com/google/nftables", "github.com/miekg/dns", "github.com/vishvananda/netlink", "google.golang.org/grpc",
 		}},
 		{"cmd/culvert-agent", "the plugin's libraries are large", []string{"culvert.dev/culvert/pkg/plugin", "k8s.io/cli-runtime"}},
-		{"pkg/link", "the link knows nothing of Kubernetes", []string{"k8s.io", "sigs.k8s.io", "culvert.dev/culvert/pkg/internal"}},
+		{"pkg/link", "the link knows nothing of Kubernetes", []string{"k8s.io", "sigs.k8s.io"}},
 		{"cmd/...", "a host's inotify instances may be used up, so files are polled", []string{"github.com/fsnotify", "k8s.io/utils/inotify"}},
 		{"cmd/...", "programs link no test code", tooling},
 	} {

@@ -17,6 +17,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 	"culvert.dev/culvert/pkg/internal/version"
@@ -33,16 +34,16 @@ type memberOptions struct {
 	services          *daemon.List[member.Service]
 	healthAddress     string
 	maxStreams        int
-	bufferBudget      daemon.Size
+	memory            daemon.Memory
 	profiling         bool
 }
 
 func newMemberCommand() *cobra.Command {
 	o := &memberOptions{
-		servers:      daemon.NewList("addresses", tether.ParseAddress),
-		caHashes:     daemon.NewList("hashes", members.ParseCAHash),
-		services:     daemon.NewList("services", member.ParseService),
-		bufferBudget: 32 << 20,
+		servers:  daemon.NewList("addresses", tether.ParseAddress),
+		caHashes: daemon.NewList("hashes", members.ParseCAHash),
+		services: daemon.NewList("services", member.ParseService),
+		memory:   daemon.Memory{Assumed: 128 << 20, Intake: socket.Remote},
 	}
 	command := &cobra.Command{
 		Use:   "member",
@@ -65,7 +66,7 @@ func newMemberCommand() *cobra.Command {
 	flags.Var(o.services, "services", "Services that the hub may reach beside the apiserver, as NAMESPACE/NAME:PORT")
 	flags.StringVar(&o.healthAddress, "health-address", "127.0.0.1:10266", "where to serve /healthz, /readyz and /metrics")
 	flags.IntVar(&o.maxStreams, "max-streams", 1024, "the most streams open at once")
-	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
+	o.memory.AddFlag(flags)
 	flags.BoolVar(&o.profiling, "profiling", false, "serve /debug/pprof on the health address")
 	return command
 }
@@ -109,7 +110,7 @@ func (o *memberOptions) run(ctx context.Context) error {
 		CAHashes:   o.caHashes.Values,
 		Token:      o.token,
 		Dialer:     &uplink.Dialer{Proxy: uplink.ProxyFromEnvironment(), Resolver: &uplink.Resolver{Lookup: net.DefaultResolver.LookupNetIP}},
-		Link:       link.Config{Budget: link.NewBudget(int(o.bufferBudget)), MaxStreams: o.maxStreams},
+		Link:       link.Config{Budget: o.memory.Plan(o.maxStreams).Budget(), MaxStreams: o.maxStreams},
 		Registerer: registry,
 	})
 	registerLinked(registry, agent.Ready)

@@ -73,7 +73,7 @@ func (o *options) run(ctx context.Context) error {
 		Dialer:    access.Dialer,
 		MaxRetry:  tether.AgentMaxRetry,
 		Link: link.Config{
-			Budget:     link.NewBudget(int(o.bufferBudget)),
+			Budget:     o.memory.Plan(o.maxStreams).Budget(),
 			MaxStreams: o.maxStreams,
 			OnStream: func(_ *link.Session, stream *link.Stream) {
 				streams.Add(1)

@@ -4,182 +4,158 @@ import (
 	"cmp"
 	"errors"
 	"io"
-	"net"
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
-const (
-	smallRead  = 4 << 10
-	mediumRead = 32 << 10
-)
+// orphanTime is how long the last bytes of a caller that has gone may wait for a
+// target that reads nothing.
+const orphanTime = 10 * time.Second
 
-// copier is one direction of a Join. Its goroutine ends when either side is closed.
+var errOrphaned = &Error{CodeAborted, "the caller has gone, and the target does not read what it left"}
+
+// copier is one direction of a join.
 type copier struct {
-	dst    io.WriteCloser
-	socket syscall.RawConn // dst's, if it takes direct writes
-	stream *Stream         // dst, if it is one
-	// The stream's channels, which tell of its end even while the copy is blocked.
-	failed, unwanted <-chan struct{}
+	join     *join
+	from, to *side
+	opposite *copier
+	watch    *socket.Watch // on from, while this copier does not read it
+	copied   atomic.Int64
 
-	copied atomic.Int64
-	result chan error
+	widened int  // what run has taken from the budget for the intake of from
+	done    bool // guarded by the join's lock
 
-	writing  sync.Mutex // held during each write to dst
+	writing  sync.Mutex // held during each write, and guards the rest
 	writeErr error
+	ended    bool      // to has been given the end of file
+	goneAt   time.Time // since when to is gone and the opposite copier stuck at stuckAt
+	stuckAt  int64
 }
 
-func newCopier(dst io.WriteCloser) *copier {
-	c := &copier{dst: dst, result: make(chan error, 1)}
-	switch dst := dst.(type) {
-	case *Stream:
-		c.stream, c.failed, c.unwanted = dst, dst.failed, dst.unwanted
-	case net.Conn:
-		c.socket = directSocket(dst)
-	}
-	return c
+func (c *copier) init(j *join, from, to *side, opposite *copier) {
+	c.join, c.from, c.to, c.opposite = j, from, to, opposite
+	c.watch = from.socket.Watch(opposite.hungUp)
 }
 
-// run copies src to its end. opposite is the copier that writes to src.
-func (c *copier) run(src io.Reader, opposite *copier) error {
+// run copies to the end of the source, and returns when the join is over.
+func (c *copier) run() {
 	var readErr, writeErr error
-	if st, ok := src.(*Stream); ok {
-		readErr, writeErr = st.drain(c)
+	if c.from.stream != nil {
+		readErr, writeErr = c.from.stream.drain(c)
 	} else {
-		readErr, writeErr = c.pump(src)
+		readErr, writeErr = c.pump()
 	}
+	c.conclude(readErr, writeErr)
+	// Nobody reads the source any more, but the other direction may go on.
+	c.watch.Start()
+	<-c.join.over
+	c.watch.Stop()
+	c.join.budget.refund(c.widened)
+}
+
+func (c *copier) conclude(readErr, writeErr error) {
 	if readErr == io.EOF { //nolint:errorlint // An error that only wraps io.EOF is no clean end.
-		if readErr = opposite.swallowedReset(); readErr == nil {
-			writeErr = c.closeWrite()
+		if readErr = c.opposite.swallowedReset(); readErr == nil {
+			c.stopped(c.closeWrite())
+			return
 		}
 	}
-	// The destination has closed in good order. What it sent before that may
-	// still be on its way in the other direction, and must not be cut short.
-	if errors.Is(writeErr, errUnwanted) || errors.Is(writeErr, syscall.EPIPE) || errors.Is(writeErr, syscall.ENOTCONN) {
-		return nil
+	if readErr != nil {
+		c.join.fail(readErr)
+		return
 	}
-	return cmp.Or(readErr, writeErr)
+	if c.stopped(writeErr); unwanted(writeErr) {
+		// A source that is blocked in writing might never come to read its answer.
+		c.watch.Stop()
+		if _, err := io.Copy(io.Discard, c.from); err != nil {
+			c.join.fail(err)
+		}
+	}
 }
 
-// swallowedReset returns the error if a write learnt that dst was reset. The
-// kernel reports a reset only once, and gives later reads an end of file.
+// unwanted reports whether a write failed because the destination has closed in
+// good order. What it sent before may still be on its way, and must not be cut short.
+func unwanted(err error) bool {
+	return errors.Is(err, errUnwanted) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ENOTCONN)
+}
+
+// stopped ends this direction. Unless err is nil or means unwanted, it aborts both.
+func (c *copier) stopped(err error) {
+	if err == nil || unwanted(err) {
+		c.join.done(c)
+	} else {
+		c.join.fail(err)
+	}
+}
+
+// swallowedReset returns the error if a write learnt that the destination was
+// reset. The kernel reports a reset only once, and gives later reads an end of file.
 func (c *copier) swallowedReset() error {
-	if c.socket == nil || connected(c.socket) {
+	if !c.to.socket.HungUp() {
 		return nil
 	}
-	c.writing.Lock() // No write blocks on a disconnected socket.
+	c.writing.Lock() // No write blocks on such a socket.
 	defer c.writing.Unlock()
-	if errors.Is(c.writeErr, syscall.EPIPE) {
+	if unwanted(c.writeErr) {
 		return nil
 	}
 	return c.writeErr
 }
 
-// write writes all of p or, unless wait is set, what c.socket takes at once.
+// hungUp is called, again and again, while the destination has hung up and the
+// opposite copier is not reading it.
+func (c *copier) hungUp() {
+	c.writing.Lock()
+	if c.writeErr == nil || unwanted(c.writeErr) {
+		c.writeErr = cmp.Or(c.to.socket.TakeError(), c.writeErr)
+	}
+	if c.writeErr == nil && !c.ended {
+		c.writeErr = syscall.EPIPE // So a Unix socket's peer has closed.
+	}
+	err := c.writeErr
+	if unwanted(err) && c.to == &c.join.caller && c.orphaned() {
+		err = errOrphaned
+	}
+	c.writing.Unlock()
+	if err != nil {
+		c.stopped(err)
+	}
+}
+
+// orphaned reports whether the opposite copier has been stuck for orphanTime.
+// While the link is down, that is no fault of the target's.
+func (c *copier) orphaned() bool {
+	copied, st := c.opposite.copied.Load(), c.from.stream
+	if c.goneAt.IsZero() || copied != c.stuckAt || st != nil && st.session.State() != Connected {
+		c.goneAt, c.stuckAt = time.Now(), copied
+	}
+	return time.Since(c.goneAt) >= orphanTime
+}
+
+// write writes all of p or, unless wait is set, what a direct socket takes at once.
 func (c *copier) write(p []byte, wait bool) (n int, err error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	switch {
 	case c.writeErr != nil:
 	case wait:
-		n, c.writeErr = c.dst.Write(p)
+		n, c.writeErr = c.to.Write(p)
 	default:
-		n, c.writeErr = writeNow(c.socket, p)
+		n, c.writeErr = c.to.socket.WriteNow(p)
 	}
 	c.copied.Add(int64(n))
 	return n, c.writeErr
 }
 
 func (c *copier) closeWrite() error {
-	if half, ok := c.dst.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	if c.ended = true; c.writeErr == nil {
+		c.writeErr = c.to.closeWrite()
 	}
-	return c.dst.Close()
-}
-
-// pump copies from a socket. A blocked read pins its buffer, so the buffer
-// follows the size of recent reads, and the largest is charged to the budget.
-func (c *copier) pump(src io.Reader) (readErr, writeErr error) {
-	budget, size, charged := NewBudget(defaultBudget), smallRead, 0
-	if c.stream != nil {
-		budget = c.stream.mux.budget.Budget
-	}
-	defer func() { budget.refund(charged) }()
-	for readErr == nil && writeErr == nil {
-		buffer := newChunk(size)
-		var n int
-		n, readErr = src.Read(buffer.data[maxDataHeader:size])
-		buffer.data, buffer.read = buffer.data[:maxDataHeader+n], maxDataHeader
-		writeErr = c.send(buffer)
-		budget.refund(charged)
-		switch size, charged = smallRead, 0; {
-		case n >= mediumRead/2 && budget.free() > 2*maxQuantum:
-			size, charged = maxQuantum, maxQuantum
-			budget.charge(charged)
-		case n >= smallRead/2:
-			size = mediumRead
-		}
-	}
-	if writeErr != nil {
-		return nil, writeErr
-	}
-	return readErr, nil
-}
-
-// send writes and frees what pump has read.
-func (c *copier) send(buffer *chunk) error {
-	p := buffer.unread()
-	if c.stream != nil && len(p) > 0 {
-		n, err := c.stream.write(p, buffer)
-		c.copied.Add(int64(n))
-		return err
-	}
-	defer buffer.free()
-	if len(p) == 0 {
-		return nil
-	}
-	_, err := c.write(p, true)
-	return err
-}
-
-// drain copies the stream to c from the inbox's own chunks.
-func (st *Stream) drain(c *copier) (readErr, writeErr error) {
-	st.session.mu.Lock()
-	defer st.session.unlock()
-	st.joined = c
-	for writeErr == nil {
-		if err := st.awaitData(); err != nil {
-			return err, nil
-		}
-		writeErr = st.deliver(true)
-	}
-	st.joined = nil
-	return nil, writeErr
-}
-
-// deliver writes out the inbox's first chunk, releasing the lock meanwhile.
-func (st *Stream) deliver(wait bool) error {
-	c, to := st.inbox.pop(), st.joined
-	st.delivering = true
-	st.session.unlock()
-	n, err := to.write(c.unread(), wait)
-	st.session.mu.Lock()
-	st.delivering = false
-	st.consume(c, n)
-	return err
-}
-
-// deliverDirectly lets the link's reader pass new data to a joined socket that
-// has room, which saves waking drain. What is left over is for drain.
-func (st *Stream) deliverDirectly() {
-	if st.delivering {
-		return
-	}
-	if st.joined != nil && st.joined.socket != nil {
-		_ = st.deliver(false) // After an error the data stays, and drain meets the error again.
-	}
-	if !st.inbox.empty() || st.gotEnd {
-		st.readable.Broadcast()
-	}
+	return c.writeErr
 }

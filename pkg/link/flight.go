@@ -13,6 +13,9 @@ type batch struct {
 	timed  bool // sent once only, so that its acknowledgement measures the path
 }
 
+// cost counts the copy that the kernel keeps until TCP has delivered it.
+func (b *batch) cost() int { return cap(b.data) + int(b.end-b.start) }
+
 func (b *batch) drop() {
 	if b.holders--; b.holders == 0 {
 		b.free()
@@ -35,7 +38,7 @@ func (f *flight) add(frames *chunk, now time.Duration) {
 	f.end = b.end
 	b.ahead = f.bytes()
 	f.batches = append(f.batches, b)
-	f.budget.charge(cap(frames.data))
+	f.budget.move(b.cost())
 }
 
 func (f *flight) hasUnwritten() bool { return f.written < len(f.batches) }
@@ -56,7 +59,7 @@ func (f *flight) acknowledge(offset int64) (newest *batch) {
 		newest, f.batches[0] = f.batches[0], nil
 		f.batches = f.batches[1:]
 		f.written = max(0, f.written-1)
-		f.budget.refund(cap(newest.data))
+		f.budget.move(-newest.cost())
 		newest.drop()
 	}
 	if len(f.batches) == 0 {

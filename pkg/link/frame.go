@@ -22,7 +22,7 @@ type kind byte
 
 // These frames concern one connection, and are lost with it.
 const (
-	kindHello     kind = 0x01 // version, session text, received, heartbeat ms, max streams, meta, perhaps padding text
+	kindHello     kind = 0x01 // version, session text, received, heartbeat ms, max streams, meta, perhaps padding text, first window
 	kindGoodbye   kind = 0x02 // code text, message text
 	kindHeartbeat kind = 0x03 // empty; needs no answer
 	kindPing      kind = 0x04 // empty; answered by ack
@@ -176,6 +176,7 @@ type hello struct {
 	maxStreams int
 	meta       Meta
 	padding    int // bytes that mean nothing, which the acceptor sends as many of
+	window     int // the credit that the peer's streams start with, or zero if it names none
 }
 
 func appendHello(b []byte, h hello) []byte {
@@ -183,19 +184,17 @@ func appendHello(b []byte, h hello) []byte {
 	for _, n := range []int64{h.received, h.heartbeat.Milliseconds(), int64(h.maxStreams)} {
 		b = binary.AppendUvarint(b, uint64(n))
 	}
-	if b = appendMeta(b, h.meta); h.padding > 0 {
-		b = appendText(b, strings.Repeat("\x00", h.padding))
-	}
-	return b
+	b = appendText(appendMeta(b, h.meta), strings.Repeat("\x00", h.padding))
+	return binary.AppendUvarint(b, uint64(h.window))
 }
 
 func (f *fields) hello() hello {
 	f.bad = f.bad || len(f.rest) > maxMetaPayload
-	h := hello{f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0}
+	h := hello{f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0}
 	// Whatever else follows is a later version's, and no fault.
-	if rest := (fields{rest: f.rest}); len(f.rest) > 0 {
-		h.padding = min(len(rest.text()), maxPadding)
-	}
+	rest := fields{rest: f.rest}
+	h.padding = min(len(rest.text()), maxPadding)
+	h.window = rest.count()
 	return h
 }
 

@@ -44,7 +44,7 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
-	return newSession(theirs.session, true, config).attach(c, theirs, previous)
+	return newSession(theirs.session, true, config, theirs).attach(c, theirs, previous)
 }
 
 // Accept is Connect for the side that listened. previous must be nil or the
@@ -88,7 +88,7 @@ func AcceptFunc(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
-	return newSession(mine.session, false, config).attach(c, theirs, previous)
+	return newSession(mine.session, false, config, theirs).attach(c, theirs, previous)
 }
 
 // Refuse takes the place of Accept: it makes the peer's Connect return why, and
@@ -115,7 +115,7 @@ func (c *connection) writeRefusal(why *Error) error {
 }
 
 func newHello(config Config, meta Meta) hello {
-	return hello{version: protocolVersion, heartbeat: config.Heartbeat, maxStreams: min(config.MaxStreams, 1<<30), meta: meta}
+	return hello{version: protocolVersion, heartbeat: config.Heartbeat, maxStreams: min(config.MaxStreams, 1<<30), meta: meta, window: firstWindow}
 }
 
 // during runs a handshake, and closes the connection if it fails or ctx ends first.

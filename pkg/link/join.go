@@ -4,67 +4,157 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
-// Join copies between a and b, in both directions, until both have ended, and
-// closes them. It returns the bytes copied each way and the first error.
+// Join copies between caller and target, in both directions, until both have
+// ended, and closes them. It returns the bytes copied each way and the first error.
 //
 // An end of file becomes CloseWrite on the other side, or Close if that has no
 // such method. A failure aborts both sides, with Reset for a Stream and a TCP
-// reset for a socket, so that neither takes it for a clean end. Join returns at
-// once when a Stream is reset or loses its session, even if the other side blocks.
+// reset for a socket, so that neither takes it for a clean end. So does the death
+// of this process. Join notices that a side was reset even while it waits for the
+// other. Closing a side must end the calls that are blocked on it.
 //
-// If a net.Conn has a SyscallConn method, Join may write to that socket directly.
-func Join(a, b io.ReadWriteCloser) (aToB, bToA int64, err error) {
-	forth, back := newCopier(b), newCopier(a)
-	go func() { forth.result <- forth.run(a, back) }()
-	go func() { back.result <- back.run(b, forth) }()
-	if err = awaitCopies(forth, back); err != nil {
-		var why *Error
-		if !errors.As(err, &why) {
-			why = &Error{CodeAborted, err.Error()}
-		}
-		abort(a, why)
-		abort(b, why)
-	} else {
-		// Each has had its end of file or wants no more, so closing loses nothing.
-		_, _ = a.Close(), b.Close()
-	}
-	return forth.copied.Load(), back.copied.Load(), err
+// A side with a Finish method is closed with that after a clean end.
+// If a net.Conn has a SyscallConn method, Join may use that socket directly.
+// Buffers come from the budget of a side that is a Stream.
+func Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err error) {
+	return NewBudget(defaultBudget).Join(caller, target)
 }
 
-func awaitCopies(a, b *copier) error {
-	aResult, bResult, aUnwanted, bUnwanted := a.result, b.result, a.unwanted, b.unwanted
-	for aResult != nil || bResult != nil {
-		var err error
-		select {
-		case err = <-aResult:
-			aResult = nil
-		case err = <-bResult:
-			bResult = nil
-		case <-aUnwanted:
-			aResult, aUnwanted = nil, nil
-		case <-bUnwanted:
-			bResult, bUnwanted = nil, nil
-		case <-a.failed:
-			err = a.stream.err
-		case <-b.failed:
-			err = b.stream.err
-		}
-		if err != nil {
-			return err
-		}
+// Join is the function Join, with buffers from b if neither side is a Stream.
+func (b *Budget) Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err error) {
+	j := newJoin(b, caller, target)
+	// An idle stream costs mostly stacks, so one direction runs on this goroutine:
+	// the one whose calls are shallow, if there is a choice.
+	here, there := &j.forth, &j.back
+	if j.back.from.stream != nil {
+		here, there = there, here
 	}
-	return nil
+	go there.run()
+	here.run()
+	return j.forth.copied.Load(), j.back.copied.Load(), j.err
 }
 
-func abort(side io.Closer, why *Error) {
-	switch side := side.(type) {
-	case interface{ Reset(*Error) }:
-		side.Reset(why)
+// side is one of the two things that are joined.
+type side struct {
+	io.ReadWriteCloser
+	stream *Stream       // if it is one
+	socket socket.Socket // beneath it, if it is a connection
+	direct bool          // its bytes are the socket's
+}
+
+func newSide(of io.ReadWriteCloser) side {
+	s := side{ReadWriteCloser: of}
+	switch of := of.(type) {
+	case *Stream:
+		s.stream = of
 	case net.Conn:
-		resetConn(side)
-	default:
-		_ = side.Close()
+		socket.Arm(of)
+		s.socket = socket.Direct(of)
+		if s.direct = s.socket.Exists(); !s.direct {
+			s.socket = socket.Of(of)
+		}
 	}
+	return s
+}
+
+func (s *side) closeWrite() error {
+	if half, ok := s.ReadWriteCloser.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return s.Close()
+}
+
+func (s *side) finish() {
+	switch of := s.ReadWriteCloser.(type) {
+	case interface{ Finish() }:
+		of.Finish()
+	case net.Conn:
+		_ = socket.Finish(of)
+	default:
+		_ = of.Close()
+	}
+}
+
+func (s *side) abort(why *Error) {
+	switch of := s.ReadWriteCloser.(type) {
+	case interface{ Reset(*Error) }:
+		of.Reset(why)
+	case net.Conn:
+		resetConn(of)
+	default:
+		_ = of.Close()
+	}
+}
+
+// join is the state of one Join. Whoever ends it closes both sides, which ends
+// both copiers.
+type join struct {
+	budget         *Budget
+	caller, target side
+	forth, back    copier
+
+	mu     sync.Mutex
+	ending bool
+	err    error
+	over   chan struct{} // closed once both sides are
+}
+
+func newJoin(budget *Budget, caller, target io.ReadWriteCloser) *join {
+	j := &join{budget: budget, caller: newSide(caller), target: newSide(target), over: make(chan struct{})}
+	j.forth.init(j, &j.caller, &j.target, &j.back)
+	j.back.init(j, &j.target, &j.caller, &j.forth)
+	for _, c := range []*copier{&j.forth, &j.back} {
+		if c.to.stream != nil {
+			j.budget = c.to.stream.mux.budget.Budget
+		}
+	}
+	for _, c := range []*copier{&j.forth, &j.back} {
+		if c.to.stream != nil {
+			c.to.stream.notify(c.stopped)
+		}
+	}
+	return j
+}
+
+// done records that c has nothing more to deliver. After both, it closes the sides.
+func (j *join) done(c *copier) {
+	j.mu.Lock()
+	c.done = true
+	last := c.opposite.done && !j.ending
+	j.ending = j.ending || last
+	j.mu.Unlock()
+	if !last {
+		return
+	}
+	// A socket may have to wait for its peer, and a stream should not wait with it.
+	first, second := &j.target, &j.caller
+	if second.stream != nil {
+		first, second = second, first
+	}
+	first.finish()
+	second.finish()
+	close(j.over)
+}
+
+func (j *join) fail(err error) {
+	j.mu.Lock()
+	late := j.ending
+	j.ending = true
+	j.mu.Unlock()
+	if late {
+		return
+	}
+	why, ok := errors.AsType[*Error](err)
+	if !ok {
+		why = &Error{CodeAborted, err.Error()}
+	}
+	j.err = err
+	j.caller.abort(why)
+	j.target.abort(why)
+	close(j.over)
 }

@@ -97,7 +97,7 @@ func TestJoinDeliversAReplyAfterItsSenderClosed(t *testing.T) {
 	reply := strings.Repeat("r", 50_000)
 	must(io.WriteString(far, reply))
 	far.Close()
-	<-near.unwanted
+	await(t, "the stop", near.is(func() bool { return near.gotStop }))
 	must(caller.Write([]byte("too late")))
 	wantRest(t, caller, reply)
 	if err := (<-done).err; err != nil {

@@ -94,7 +94,7 @@ func (s State) String() string {
 // change afterwards. Zero values select the defaults. A resumed session keeps
 // its first Config, except for Heartbeat and Indirect.
 type Config struct {
-	// Budget bounds buffers. The default is 64 MiB for each session.
+	// Budget bounds memory. The default has 64 MiB to spare for each session.
 	Budget *Budget
 	// MaxStreams bounds the streams of one session. The default is 1024.
 	MaxStreams int

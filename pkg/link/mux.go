@@ -17,7 +17,9 @@ type mux struct {
 	lock       sync.Locker
 	budget     linkBudget
 	maxStreams int
-	nextID     uint64 // odd on the dialing side, even on the other
+	// firstCredit is what the peer gives each stream to start with.
+	firstCredit int
+	nextID      uint64 // odd on the dialing side, even on the other
 
 	streams     map[uint64]*Stream
 	unconfirmed int  // streams opened here that await the peer's dial
@@ -33,10 +35,11 @@ type refusal struct {
 	why *Error
 }
 
+// add needs a place in the budget, which remove gives back.
 func (m *mux) add(id uint64, target Target) *Stream {
 	st := &Stream{
-		mux: m, id: id, target: target, credit: initialWindow, window: newWindow(&m.budget),
-		answered: make(chan struct{}), unwanted: make(chan struct{}), failed: make(chan struct{}),
+		mux: m, id: id, target: target, credit: m.firstCredit, window: newWindow(&m.budget),
+		answered: make(chan struct{}),
 	}
 	st.readable.L, st.writable.L = m.lock, m.lock
 	if m.streams == nil {
@@ -49,6 +52,10 @@ func (m *mux) add(id uint64, target Target) *Stream {
 func (m *mux) remove(st *Stream) {
 	st.owes = 0
 	m.schedule(st)
+	if m.streams[st.id] != st {
+		return
+	}
+	m.budget.leave(1)
 	if delete(m.streams, st.id); len(m.streams) == 0 {
 		m.streams = nil
 	}
@@ -61,6 +68,7 @@ func (m *mux) open(target Target) *Stream {
 	m.nextID += 2
 	m.unconfirmed++
 	st.owe(owesOpen)
+	st.expectAnswer()
 	return st
 }
 
@@ -98,6 +106,7 @@ func (m *mux) receive(fr frame, deny *Error) (*Stream, *Error) {
 	case !st.gotEnd && st.window.receive(len(f.rest), fr.kind == kindStarved):
 		fr.payload.read = len(fr.payload.data) - len(f.rest)
 		st.inbox.push(fr.payload)
+		st.returnCredit()
 		fr.payload = nil
 		return st, nil
 	}
@@ -107,6 +116,9 @@ func (m *mux) receive(fr frame, deny *Error) (*Stream, *Error) {
 func (m *mux) accept(id uint64, target Target, deny *Error) (*Stream, *Error) {
 	if deny == nil && len(m.streams) >= m.maxStreams {
 		deny = tooManyStreams(m.maxStreams)
+	}
+	if deny == nil {
+		deny = m.budget.enter(1)
 	}
 	if deny == nil {
 		return m.add(id, target), nil
@@ -132,9 +144,11 @@ func (st *Stream) control(k kind, f *fields) bool {
 			return false
 		}
 		st.credit += n
-		st.mux.surplus = st.mux.surplus || st.credit > initialWindow
+		st.mux.surplus = st.mux.surplus || st.credit > st.restingCredit()
+		st.writable.Broadcast()
 	case kindRelease:
 		n := f.count()
+		st.readable.Broadcast() // A joined socket may hold some of the window.
 		return st.closed || st.window.release(n)
 	case kindEnd:
 		st.gotEnd = true
@@ -142,7 +156,7 @@ func (st *Stream) control(k kind, f *fields) bool {
 	case kindStop:
 		if !st.gotStop {
 			st.gotStop = true
-			close(st.unwanted)
+			st.tellStopped()
 			st.writable.Broadcast()
 		}
 	case kindReset:
@@ -154,12 +168,21 @@ func (st *Stream) control(k kind, f *fields) bool {
 	return true
 }
 
+// restingCredit is what an idle stream keeps. A head start was given from plenty,
+// but what the stream got by starving may be needed elsewhere.
+func (st *Stream) restingCredit() int {
+	if st.starved {
+		return st.mux.firstCredit
+	}
+	return max(smallWindow, st.mux.firstCredit)
+}
+
 // sweep gives back the credit of streams that have sent nothing since the last
 // sweep, so that idle streams do not tie up the peer's budget.
 func (m *mux) sweep() {
 	m.surplus = false
 	for _, st := range m.streams {
-		if st.credit > initialWindow && st.err == nil {
+		if st.credit > st.restingCredit() && st.err == nil {
 			if st.active || len(st.pending) > 0 {
 				m.surplus = true
 			} else {

@@ -106,10 +106,14 @@ func (p *pair) open(t testing.TB) (near, far *Stream) {
 }
 
 // loopbackPair runs a session the way the product does: TLS over Wire over TCP.
-func loopbackPair(t testing.TB) *pair {
+func loopbackPair(t testing.TB) *pair { return loopbackPairWith(t, NewBudget(16<<20)) }
+
+func loopbackPairWith(t testing.TB, servers *Budget) *pair {
 	dialed, accepted := tcpPair(t)
 	client, server := secure(Wire(dialed), Wire(accepted))
-	return newPair(t).connect(t, client, server)
+	p := newPair(t)
+	p.serverConfig.Budget = servers
+	return p.connect(t, client, server)
 }
 
 // tunnel returns two sockets that are joined through a and b.
@@ -119,4 +123,23 @@ func tunnel(t testing.TB, a, b io.ReadWriteCloser) (caller, callee *net.TCPConn)
 	go Join(front, a)
 	go Join(b, back)
 	return caller, callee
+}
+
+// await waits for a condition on the real clock.
+func await(t testing.TB, what string, met func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); !met(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("gave up waiting for", what)
+		}
+	}
+}
+
+// is returns a condition that is checked under the stream's lock.
+func (st *Stream) is(met func() bool) func() bool {
+	return func() bool {
+		st.session.mu.Lock()
+		defer st.session.mu.Unlock()
+		return met()
+	}
 }

@@ -195,7 +195,7 @@ func TestOnlyTheHeldSessionResumes(t *testing.T) {
 		"the agent restarted":  func(p *pair) *Session { p.agent = nil; return p.server },
 		"the server restarted": func(p *pair) *Session { p.server = nil; return p.agent },
 		"the server holds another session": func(p *pair) *Session {
-			p.server = newSession("other", false, p.serverConfig.withDefaults())
+			p.server = newSession("other", false, p.serverConfig.withDefaults(), hello{})
 			return p.agent
 		},
 	} {

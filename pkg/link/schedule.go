@@ -67,7 +67,7 @@ func (st *Stream) offer(p []byte, acked, end int64) {
 		st.sparseUsed, st.sparseSince = 0, end
 	}
 	st.pending = p
-	st.sparse = len(p) <= sparseBytes-st.sparseUsed
+	st.sparse = len(p) <= sparseBytes-st.sparseUsed && (st.buffer == nil || !st.buffer.full)
 	if st.sparse {
 		st.sparseUsed += len(p)
 	}
@@ -122,9 +122,9 @@ func (st *Stream) appendOwed(b []byte) []byte {
 	if owes&owesCredit != 0 {
 		b = appendNumbers(b, kindCredit, st.id, uint64(st.window.credit()))
 	}
-	if owes&owesRelease != 0 && st.credit > initialWindow {
-		b = appendNumbers(b, kindRelease, st.id, uint64(st.credit-initialWindow))
-		st.credit = initialWindow
+	if kept := st.restingCredit(); owes&owesRelease != 0 && st.credit > kept {
+		b = appendNumbers(b, kindRelease, st.id, uint64(st.credit-kept))
+		st.credit, st.starved = kept, false
 	}
 	if owes&owesEnd != 0 {
 		b = appendNumbers(b, kindEnd, st.id)
@@ -152,6 +152,7 @@ func (st *Stream) take(n int) (k kind, data []byte) {
 		st.writable.Broadcast()
 	}
 	if st.credit -= n; st.credit == 0 {
+		st.starved = true
 		return kindStarved, data
 	}
 	return kindData, data

@@ -24,7 +24,11 @@ func (s *Session) mayAddBatch() bool {
 
 func (s *Session) maySendBulk() bool {
 	inFlight := s.flight.bytes()
-	return s.mux.hasBulk() && (inFlight < scarceFlight || s.config.Budget.free() > 0) && s.pacer.allows(inFlight)
+	purpose := forTransit
+	if inFlight < scarceFlight {
+		purpose = forLeastTransit
+	}
+	return s.mux.hasBulk() && (inFlight < minFlight || s.config.Budget.mayMove(purpose, 0)) && s.pacer.allows(inFlight)
 }
 
 func (s *Session) hasWork(c *connection) bool {

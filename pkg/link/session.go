@@ -46,12 +46,16 @@ type stateChange struct {
 	cause error
 }
 
-func newSession(id string, dialer bool, config Config) *Session {
+func newSession(id string, dialer bool, config Config, peer hello) *Session {
 	s := &Session{
 		id: id, dialer: dialer, config: config, born: time.Now(), done: make(chan struct{}),
 		state: Suspended, flight: flight{budget: config.Budget}, timerAt: never, expireAt: never, sweepAt: never,
 	}
 	s.mux = mux{lock: &s.mu, budget: linkBudget{Budget: config.Budget}, maxStreams: config.MaxStreams, nextID: 2}
+	s.mux.budget.first, s.mux.firstCredit = firstWindow, peer.window
+	if peer.window == 0 {
+		s.mux.budget.first, s.mux.firstCredit = smallWindow, smallWindow
+	}
 	if dialer {
 		s.mux.nextID = 1
 	}
@@ -72,6 +76,9 @@ func (s *Session) Open(target Target) (*Stream, error) {
 	}
 	if limit := min(s.config.MaxStreams, s.peer.maxStreams); len(s.mux.streams) >= limit {
 		return nil, tooManyStreams(limit)
+	}
+	if why := s.config.Budget.enter(1); why != nil {
+		return nil, why
 	}
 	st := s.mux.open(target)
 	st.session = s

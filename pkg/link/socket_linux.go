@@ -1,7 +1,6 @@
 package link
 
 import (
-	"errors"
 	"net"
 	"syscall"
 	"time"
@@ -45,35 +44,4 @@ func (t tcpSocket) losses() (total uint32, roundTrip time.Duration) {
 		}
 	})
 	return total, roundTrip
-}
-
-// directSocket returns conn's socket if writeNow can be used on it.
-func directSocket(conn net.Conn) syscall.RawConn {
-	if socket, ok := conn.(syscall.Conn); ok {
-		if raw, err := socket.SyscallConn(); err == nil {
-			return raw
-		}
-	}
-	return nil
-}
-
-// writeNow writes as much of p as the socket takes without waiting.
-func writeNow(socket syscall.RawConn, p []byte) (n int, err error) {
-	if rawErr := socket.Write(func(fd uintptr) bool {
-		n, err = unix.SendmsgN(int(fd), p, nil, nil, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
-		return true
-	}); rawErr != nil {
-		return 0, rawErr
-	}
-	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
-		return 0, nil
-	}
-	return max(n, 0), err
-}
-
-// connected reports whether socket still has a peer.
-func connected(socket syscall.RawConn) bool {
-	var err error
-	rawErr := socket.Control(func(fd uintptr) { _, err = unix.Getpeername(int(fd)) })
-	return rawErr != nil || !errors.Is(err, unix.ENOTCONN)
 }

@@ -2,18 +2,7 @@
 
 package link
 
-import (
-	"errors"
-	"net"
-	"syscall"
-)
+import "net"
 
-// On other systems every heartbeat is answered, and Join uses only net.Conn.
-
+// On other systems every heartbeat is answered.
 func newTCPSocket(*net.TCPConn) kernel { return noKernel{} }
-
-func directSocket(net.Conn) syscall.RawConn { return nil }
-
-func writeNow(syscall.RawConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
-
-func connected(syscall.RawConn) bool { return true }

@@ -23,12 +23,11 @@ type Stream struct {
 	target  Target
 
 	answered chan struct{} // closed on confirmation or failure
-	unwanted chan struct{} // closed when the peer reads no more
-	failed   chan struct{} // closed when err is set
 
 	// The session's lock guards the rest.
 	err                  *Error
 	confirmed, closed    bool
+	stopped              func(error) // see notify
 	owes                 debt
 	urgentTurn, bulkTurn *list.Element
 
@@ -37,6 +36,7 @@ type Stream struct {
 	buffer                  *chunk // holds pending, if the link may keep that memory
 	credit                  int
 	writing, active         bool
+	starved                 bool // it has run out of credit since its last release
 	ended, sentEnd, gotStop bool
 	sparse                  bool // pending may go ahead of bulk data
 	sparseUsed              int
@@ -48,6 +48,7 @@ type Stream struct {
 	gotEnd     bool
 	delivering bool    // a chunk from the inbox is being written out, unlocked
 	joined     *copier // where Join wants the data
+	queued     int     // written to that copier's socket, and perhaps still there
 }
 
 // Target returns what the opener asked for.
@@ -65,6 +66,34 @@ func (st *Stream) confirm() {
 	if !st.mux.openedHere(st.id) && !st.confirmed && st.err == nil {
 		st.answer(true)
 		st.owe(owesConfirm)
+		st.expectAnswer()
+	}
+}
+
+// expectAnswer sends credit along with what the peer may answer, which saves a round trip.
+func (st *Stream) expectAnswer() {
+	if !st.gotEnd && !st.closed && st.window.headStart() {
+		st.owe(owesCredit)
+	}
+}
+
+// notify has stopped called, on a goroutine of its own, when the stream fails and
+// when the peer reads no more. It tells a copy that is blocked on something else.
+func (st *Stream) notify(stopped func(error)) {
+	st.session.mu.Lock()
+	defer st.session.mu.Unlock()
+	if st.stopped = stopped; st.err != nil || st.gotStop {
+		st.tellStopped()
+	}
+}
+
+func (st *Stream) tellStopped() {
+	switch {
+	case st.stopped == nil:
+	case st.err != nil:
+		go st.stopped(st.err)
+	default:
+		go st.stopped(errUnwanted)
 	}
 }
 
@@ -112,7 +141,8 @@ func (st *Stream) Read(p []byte) (int, error) {
 	for n < len(p) && !st.inbox.empty() {
 		c := st.inbox.pop()
 		copied := copy(p[n:], c.unread())
-		st.consume(c, copied)
+		st.advance(c, copied)
+		st.consume(copied)
 		n += copied
 	}
 	return n, nil
@@ -125,7 +155,6 @@ func (st *Stream) awaitData() error {
 			return st.err
 		case st.closed:
 			return net.ErrClosed
-		case st.delivering:
 		case !st.inbox.empty():
 			return nil
 		case st.gotEnd:
@@ -135,18 +164,25 @@ func (st *Stream) awaitData() error {
 	}
 }
 
-// consume takes n bytes off a chunk popped from the inbox, and puts back the rest.
-func (st *Stream) consume(c *chunk, n int) {
-	if st.err != nil || st.closed {
-		c.free()
-		return
-	}
-	if c.read += n; len(c.unread()) > 0 {
+// advance takes n bytes off a chunk popped from the inbox, and puts back the rest.
+func (st *Stream) advance(c *chunk, n int) {
+	if c.read += n; len(c.unread()) > 0 && st.err == nil && !st.closed {
 		st.inbox.unpop(c)
 	} else {
 		c.free()
 	}
-	if st.window.consume(n) && !st.gotEnd {
+}
+
+// consume makes room in the window.
+func (st *Stream) consume(n int) {
+	if n > 0 && st.err == nil && !st.closed {
+		st.window.consume(n)
+		st.returnCredit()
+	}
+}
+
+func (st *Stream) returnCredit() {
+	if st.window.creditDue() && !st.gotEnd {
 		st.owe(owesCredit)
 	}
 }
@@ -158,7 +194,8 @@ func (st *Stream) Write(p []byte) (int, error) { return st.write(p, nil) }
 // write is quicker when given the chunk whose unread part p is, with room for a
 // header before that. It then frees the chunk or keeps it as a batch, which saves
 // a copy, and does the connection's writing itself when nobody else is, which
-// saves a goroutine switch but cannot be interrupted by a reset.
+// saves a goroutine switch but cannot be interrupted by a reset, and doubles the
+// goroutine's stack.
 func (st *Stream) write(p []byte, buffer *chunk) (int, error) {
 	s := st.session
 	s.mu.Lock()
@@ -171,10 +208,11 @@ func (st *Stream) write(p []byte, buffer *chunk) (int, error) {
 		return 0, err
 	}
 	st.confirm()
+	st.expectAnswer()
 	st.writing, st.buffer = true, buffer
 	st.offer(p, s.flight.acked, s.flight.end)
 	for len(st.pending) > 0 && st.writeError() == nil {
-		if buffer == nil || !s.writeInline() {
+		if buffer == nil || s.config.Budget.crowded() || !s.writeInline() {
 			s.wait(&st.writable)
 		}
 	}
@@ -273,7 +311,7 @@ func (st *Stream) reset(why *Error) {
 func (st *Stream) fail(why *Error) {
 	if st.err == nil {
 		st.err = why
-		close(st.failed)
+		st.tellStopped()
 		st.discard()
 	}
 }

@@ -155,7 +155,7 @@ func TestStalledReadersHoldUpNobody(t *testing.T) {
 			}
 		}
 		p.agent.mu.Unlock()
-		if limit := 16<<20 + 32*(initialWindow+maxPayload); held < 32*initialWindow || held > limit {
+		if limit := 16<<20 + 32*(smallWindow+maxPayload); held < 32*smallWindow || held > limit {
 			t.Errorf("the stalled streams hold %d bytes, want at most %d", held, limit)
 		}
 		near, far := p.open(t)
@@ -165,6 +165,35 @@ func TestStalledReadersHoldUpNobody(t *testing.T) {
 		}
 		time.Sleep(time.Second)
 		wantNothingHeld(t, p)
+	})
+}
+
+func TestAHeadStartCostsNoRoundTrip(t *testing.T) {
+	simulate(t, func(t *testing.T, p *pair) {
+		near, far := p.open(t)
+		for range 2 {
+			must(near.Write([]byte("request")))
+			must(far.Read(make([]byte, 16)))
+			if !far.is(func() bool { return far.credit >= smallWindow-firstWindow })() {
+				t.Error("no credit for an answer came with the request")
+			}
+			wantTransfer(t, far, near, 4<<20)
+			time.Sleep(3 * sweepInterval)
+		}
+	})
+}
+
+// Released peers name no first window, and count on 64 KiB each way.
+func TestAPeerThatNamesNoWindowGetsTheOldOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		accepted := make(chan *Stream, 1)
+		_, peer := connectToScript(t, &Config{Budget: NewBudget(0), OnStream: func(_ *Session, st *Stream) { accepted <- st }})
+		must(peer.Write(appendData(openFrame(2), kindData, 2, make([]byte, smallWindow))))
+		st := <-accepted
+		must(io.ReadFull(st, make([]byte, smallWindow)))
+		if !st.is(func() bool { return st.credit == smallWindow })() {
+			t.Error("the stream does not start with 64 KiB of credit")
+		}
 	})
 }
 
@@ -182,11 +211,11 @@ func TestIdleStreamGivesItsWindowBack(t *testing.T) {
 		near, far := p.open(t)
 		for range 2 {
 			wantTransfer(t, near, far, 4<<20)
-			if p.agentConfig.Budget.free() > 16<<20-initialWindow {
+			if p.agentConfig.Budget.free() > 16<<20-smallWindow {
 				t.Error("the window did not grow")
 			}
 			time.Sleep(3 * sweepInterval)
-			if held := 16<<20 - p.agentConfig.Budget.free(); held > maxCreditStep {
+			if held := 16<<20 - p.agentConfig.Budget.free(); held > 0 {
 				t.Errorf("the idle stream holds %d bytes of the budget", held)
 			}
 		}

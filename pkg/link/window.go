@@ -1,8 +1,13 @@
 package link
 
 const (
-	initialWindow = 64 << 10
-	maxWindow     = 16 << 20
+	// firstWindow is the credit that a stream starts with. It holds a TLS hello,
+	// and fits a chunk of 4 KiB with its header.
+	firstWindow = 4<<10 - maxDataHeader
+	// smallWindow is enough for most requests and answers. It is also the first
+	// window in a session whose hellos do not both name one.
+	smallWindow = 64 << 10
+	maxWindow   = 16 << 20
 	// maxLinkGrowth keeps one peer from taking a large process's whole budget.
 	maxLinkGrowth = 32 << 20
 	maxCreditStep = 512 << 10
@@ -11,6 +16,7 @@ const (
 // linkBudget is one session's account with the process's budget.
 type linkBudget struct {
 	*Budget
+	first  int // the size that its windows start with, which a stream's place covers
 	growth int // the sum of its windows' growth
 }
 
@@ -21,18 +27,28 @@ type window struct {
 	budget  *linkBudget
 	size    int
 	allowed int // the peer may still send this much
-	held    int // received, not yet consumed
+	held    int // received, and still in the inbox or in a socket's queue
 	owed    int // consumed, not yet credited
 
 	starved bool
-	stale   int // bytes still to come that were sent before the peer knew of the last growth
+	resting bool // the sender has released its credit, and sent nothing since
+	stale   int  // bytes still to come that were sent before the peer knew of the last growth
 }
 
 func newWindow(budget *linkBudget) window {
-	return window{budget: budget, size: initialWindow, allowed: initialWindow}
+	return window{budget: budget, size: budget.first, allowed: budget.first}
 }
 
-func (w *window) growth() int { return w.size - initialWindow }
+func (w *window) growth() int { return w.size - w.budget.first }
+
+// slack is the size up to which a window grows even if its reader lags, as a
+// socket's buffer would. A sender can then finish, and close, ahead of the reader.
+func (w *window) slack() int {
+	if w.budget.available(forHeadStart) <= 0 || w.budget.growth > maxLinkGrowth/2 {
+		return 0
+	}
+	return min(w.budget.plan.Spare/64, maxWindow/4)
+}
 
 // receive reports whether the peer had credit for n bytes.
 func (w *window) receive(n int, starved bool) bool {
@@ -41,37 +57,82 @@ func (w *window) receive(n int, starved bool) bool {
 	}
 	w.allowed -= n
 	w.held += n
-	w.starved = w.starved || starved && n > w.stale
+	w.starved, w.resting = w.starved || starved && n > w.stale, false
 	w.stale = max(0, w.stale-n)
+	if w.starved && w.size < w.slack() {
+		w.grow(w.slack())
+	}
 	return true
 }
 
-// consume reports whether enough is now owed to be worth a credit frame.
-func (w *window) consume(n int) bool {
-	lagging := w.held > w.size/4*3 && w.held > 2*n
+func (w *window) consume(n int) {
+	lagging := w.held > w.size/4*3 && w.held > 2*n && w.size > w.slack()
 	w.held -= n
 	w.owed += n
 	switch {
-	case w.starved && w.held == 0:
-		w.grow()
-	case lagging || w.growth() > 2*w.budget.free():
-		cut := min(n/2, w.growth())
-		w.owed -= cut
-		w.shrink(cut)
+	case w.resting:
+		w.withhold(n)
+	case w.starved && w.held == 0 && !w.excessive():
+		w.grow(maxWindow)
+	case lagging || w.excessive():
+		w.withhold(n / 2)
 	}
-	return w.owed >= min(w.size/4, maxCreditStep)
 }
 
-func (w *window) grow() {
-	want := w.size
-	if w.size < 1<<20 {
-		want *= 3
+// excessive reports whether the window holds more than its share of the budget.
+func (w *window) excessive() bool {
+	if w.size > smallWindow {
+		return w.size-smallWindow > 4*w.budget.available(forLargeWindow)
 	}
-	granted := w.budget.share(min(want, maxWindow-w.size, maxLinkGrowth-w.budget.growth), w.growth())
+	return w.growth() > 4*w.budget.available(forSmallWindow)
+}
+
+func (w *window) step() int { return min(w.size/4, maxCreditStep) }
+
+// creditDue reports whether enough is owed to be worth a credit frame.
+func (w *window) creditDue() bool { return w.owed >= w.step() }
+
+// waiting reports whether a decision waits for held bytes to be consumed.
+func (w *window) waiting() bool { return w.starved || w.resting }
+
+func (w *window) grow(limit int) {
+	var granted int
+	if w.size < smallWindow {
+		granted = w.budget.share(forSmallWindow, smallWindow-w.size, w.growth())
+	} else {
+		want := w.size
+		if w.size < 1<<20 {
+			want *= 3
+		}
+		want = min(want, limit-w.size, maxLinkGrowth-w.budget.growth)
+		granted = w.budget.share(forLargeWindow, want, w.size-smallWindow)
+	}
 	w.starved, w.stale = false, w.allowed+w.owed
-	w.budget.growth += granted
-	w.size += granted
-	w.owed += granted
+	w.add(granted)
+}
+
+// headStart opens the window before the sender needs it, if memory is plentiful.
+func (w *window) headStart() bool {
+	n := smallWindow - w.size
+	if n <= 0 || !w.budget.take(forHeadStart, n) {
+		return false
+	}
+	w.resting = false
+	w.add(n)
+	return true
+}
+
+func (w *window) add(n int) {
+	w.size += n
+	w.owed += n
+	w.budget.growth += n
+}
+
+// withhold shrinks the window by up to n bytes of what is owed.
+func (w *window) withhold(n int) {
+	n = min(n, w.growth())
+	w.owed -= n
+	w.shrink(n)
 }
 
 func (w *window) shrink(n int) {
@@ -94,8 +155,9 @@ func (w *window) release(n int) bool {
 		return false
 	}
 	w.allowed -= n
-	w.stale = 0
+	w.stale, w.starved, w.resting = 0, false, true
 	w.shrink(n)
+	w.withhold(w.owed)
 	return true
 }
 

@@ -1,8 +1,11 @@
 package link
 
 import (
+	"math"
 	"net"
 	"sync"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -25,6 +28,7 @@ type wire struct {
 
 	// Owned by the reader.
 	progress func()
+	direct   socket.Socket // needed to read ahead, so that no buffer is held while waiting
 	ahead    *chunk
 	busy     bool
 
@@ -37,28 +41,39 @@ func (w *wire) NetConn() net.Conn { return w.Conn }
 
 func (w *wire) Read(p []byte) (int, error) {
 	if w.ahead == nil {
-		if !w.busy {
-			return w.read(p)
+		if w.busy && !w.direct.Exists() {
+			w.direct = socket.Direct(w.Conn)
 		}
-		c := newChunk(wireReadSize)
-		// An error that comes with data will come again on the next read.
-		n, err := w.read(c.data[:wireReadSize])
+		if !w.busy || !w.direct.Exists() {
+			return w.heard(w.Conn.Read(p))
+		}
+		n, err := w.heard(w.direct.Read(w, math.MaxInt))
 		if n == 0 {
-			c.free()
+			w.TakeBack()
 			return 0, err
 		}
-		c.data, w.ahead = c.data[:n], c
+		w.ahead.data = w.ahead.data[:n]
 	}
 	n := copy(p, w.ahead.unread())
 	if w.ahead.read += n; len(w.ahead.unread()) == 0 {
-		w.ahead.free()
-		w.ahead = nil
+		w.TakeBack()
 	}
 	return n, nil
 }
 
-func (w *wire) read(p []byte) (int, error) {
-	n, err := w.Conn.Read(p)
+// Lend implements socket.Lender.
+func (w *wire) Lend() []byte {
+	w.ahead = newChunk(wireReadSize)
+	return w.ahead.data[:wireReadSize]
+}
+
+// TakeBack implements socket.Lender.
+func (w *wire) TakeBack() {
+	w.ahead.free()
+	w.ahead = nil
+}
+
+func (w *wire) heard(n int, err error) (int, error) {
 	w.busy = n >= wireBusyRead
 	if n > 0 && w.progress != nil {
 		w.progress()

@@ -69,6 +69,7 @@ func (s *server) serveEgress(ctx context.Context, tasks *errgroup.Group, doors *
 	if opened.grpc != nil {
 		grpc := &konnectivity.Door{
 			Router:           s.router,
+			Budget:           s.budget,
 			HandshakeTimeout: s.handshakeTimeout,
 			Rejected:         func(why *refusal.Error) { s.reporter.Rejected(door.GRPC, netip.AddrPort{}, why) },
 		}

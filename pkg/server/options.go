@@ -14,6 +14,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
@@ -83,7 +84,7 @@ type options struct {
 	maxStreamsPerLink               int
 	maxHeaderBytes                  int
 	maxCSRsPerNode                  int
-	bufferBudget                    daemon.Size
+	memory                          daemon.Memory
 
 	membersEnabled bool
 	nodeCondition  bool
@@ -116,7 +117,7 @@ func newOptions() *options {
 		dnsUpstreams:    daemon.NewList("addresses", parseUpstream),
 		serverAddresses: daemon.NewList("addresses", tether.ParseAddress),
 		revoked:         daemon.NewList("names", func(name string) (string, error) { return strings.ToLower(name), nil }),
-		bufferBudget:    256 << 20,
+		memory:          daemon.Memory{Assumed: 2 << 30, Intake: socket.Remote},
 	}
 }
 
@@ -197,7 +198,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.IntVar(&o.maxStreamsPerLink, "max-streams-per-link", 1024, "the most streams open to one agent")
 	flags.IntVar(&o.maxHeaderBytes, "max-header-bytes", 64<<10, "the largest HTTP header")
 	flags.IntVar(&o.maxCSRsPerNode, "max-csrs-per-node", 10, "the most certificate requests of one node in a minute")
-	flags.Var(&o.bufferBudget, "buffer-budget", "memory for the buffers of all streams")
+	o.memory.AddFlag(flags)
 
 	flags.BoolVar(&o.membersEnabled, "members", false, "let member clusters join and link, and serve --members-port")
 	flags.BoolVar(&o.nodeCondition, "node-condition", true, "keep the condition CulvertConnected on edge nodes")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -143,7 +144,7 @@ func (s *server) buildReporter(ctx context.Context) {
 }
 
 func (s *server) buildLinks(ctx context.Context) {
-	s.budget = link.NewBudget(int(s.bufferBudget))
+	s.budget = s.memory.Plan(math.MaxInt).Budget()
 	s.agents = agents.NewRegistry(agents.Options{
 		Link:    link.Config{Budget: s.budget, MaxStreams: s.maxStreamsPerLink},
 		NodeUID: s.cluster.NodeUID,
@@ -173,7 +174,7 @@ func (s *server) buildLinks(ctx context.Context) {
 	s.hosts = sources.NewHosts(ctx, s.hostAddresses.Values, s.mesh.IsReplica)
 	s.router = router.New(router.Options{
 		View: s.cluster.Views.Get, Local: s.agents.Get, Remote: s.mesh.Locate, Unaware: s.linkable, Reporter: s.reporter, Members: s.hub.routes,
-		KubeletPort: s.kubeletPort, Authorize: s.tokens.Authorize, Shares: streams,
+		KubeletPort: s.kubeletPort, Authorize: s.tokens.Authorize, Shares: streams, Budget: s.budget,
 	})
 }
 

@@ -10,9 +10,11 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"slices"
 	"strconv"
 
 	"culvert.dev/culvert/pkg/internal/keyfiles"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // sockets is all that the server opens before it changes anything, so that a
@@ -82,6 +84,9 @@ func (o *options) listen(ctx context.Context, p *port) (net.Listener, error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // Its sockets lack options that the doors and the link rely on.
 	host := cmp.Or(p.host, o.bindAddress)
+	if !slices.Contains([]*port{&o.link, &o.konnectivity, &o.metrics, &o.dns, &o.http}, p) {
+		config.Control = socket.Remote.Control // Its connections are joined, which widens the busy ones.
+	}
 	switch p {
 	case &o.link:
 		config.KeepAlive = -1 // The agent's heartbeat is the only idle traffic.

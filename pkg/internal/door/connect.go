@@ -16,10 +16,6 @@ const connectOK = "HTTP/1.1 200 Connection established\r\n\r\n"
 // headStart is how long a target that speaks first is held back after the 200.
 const headStart = 200 * time.Millisecond
 
-// unixWriteBuffer holds several of a link's frames. The default holds one, and
-// does not grow as TCP's does.
-const unixWriteBuffer = 512 << 10
-
 // ServeConnect serves HTTP CONNECT, as the apiserver's egress selector speaks
 // it. It answers 200 only once the target has accepted the connection. l may be
 // a Unix, TCP or TLS listener.
@@ -37,9 +33,6 @@ func (d *Doors) carryConnected(ctx context.Context, c *caller, request Request) 
 // connectHandler reads a CONNECT, and refuses it unless carry does its job.
 func (d *Doors) connectHandler(carry carrier) func(context.Context, *caller) {
 	return func(ctx context.Context, c *caller) {
-		if socket, ok := c.conn.(*net.UnixConn); ok {
-			_ = socket.SetWriteBuffer(unixWriteBuffer) // It is only slower without.
-		}
 		head, why := d.readHead(c)
 		switch {
 		case head.Request == nil:

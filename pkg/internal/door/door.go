@@ -26,6 +26,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // Kind names a door in logs and metrics.
@@ -78,6 +79,8 @@ type Request struct {
 	// It is printable ASCII without spaces, at most 253 bytes.
 	Host string
 	Port uint16
+	// Plain is set for one plain HTTP request, whose path is not joined.
+	Plain bool
 }
 
 // Router finds the way to a target. It logs, counts and audits each request.
@@ -95,6 +98,8 @@ type Path interface {
 	Ready(context.Context) error
 	// Join copies both ways until both have ended, and closes caller.
 	Join(caller net.Conn) error
+	// Abort, before Close, gives the target a reset in place of an end of file.
+	Abort()
 }
 
 // Callers knows the sources of connections, and bounds what each may hold.
@@ -150,6 +155,7 @@ func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle fun
 	d.setUp.Do(func() { d.refuser = newRefuser(d.handshakeTimeout(), d.maxHeaderBytes()) })
 	return inbound.Serve(ctx, l, func(ctx context.Context, conn net.Conn) {
 		defer context.AfterFunc(ctx, func() { inbound.Reset(conn) })()
+		conn = socket.Adopt(conn)
 		c := &caller{conn: conn, door: door, source: inbound.Source(conn)}
 		c.standing = d.Callers.Standing(door, c.source.Addr())
 		if leave, err := d.Callers.Enter(c.source.Addr(), c.standing); err != nil {
@@ -158,7 +164,7 @@ func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle fun
 			defer leave()
 			handle(ctx, c)
 		}
-		_ = conn.Close()
+		_ = socket.Finish(conn)
 	})
 }
 

@@ -60,6 +60,8 @@ func (p *testPath) Ready(ctx context.Context) error {
 	}
 }
 
+func (p *testPath) Abort() { inbound.Reset(p.TCPConn) }
+
 func (p *testPath) Close() error {
 	close(p.closed) // Panics if the door closes twice.
 	return p.TCPConn.Close()

@@ -17,6 +17,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // errSwitched takes an upgrade out of the hands of httputil.ReverseProxy, which
@@ -41,8 +42,12 @@ type exchange struct {
 
 func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 	defer e.closePath()
-	stop := context.AfterFunc(r.Context(), e.closePath)
+	stop := context.AfterFunc(r.Context(), e.abort)
 	defer stop()
+	// While an upload waits for the target, net/http does not read the caller.
+	watch := socket.Of(e.caller).Watch(e.abort)
+	watch.Start()
+	defer watch.Stop()
 
 	// Otherwise net/http takes the rest of the upload away once the response starts.
 	_ = http.NewResponseController(w).EnableFullDuplex()
@@ -71,12 +76,18 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 	proxy.ServeHTTP(w, r)
 	if e.switched != nil {
 		e.sending.Wait()
+		watch.Stop()
 		finished = stop() && e.splice(r.Context(), w) == nil
 		return
 	}
 	finished = true
 	e.closePath()
 	e.endUpload(w, r)
+}
+
+func (e *exchange) abort() {
+	e.path.Abort()
+	e.closePath()
 }
 
 // endUpload is done with the request's body, as full duplex demands of a
@@ -117,7 +128,7 @@ func (e *exchange) RoundTrip(request *http.Request) (*http.Response, error) {
 		// A target that stops reading may still answer. But if the caller's
 		// body broke off, the target would wait for the rest for ever.
 		if request.Write(out) != nil && !out.failed {
-			e.closePath()
+			e.abort()
 		}
 	})
 	if err := e.path.Ready(request.Context()); err != nil {

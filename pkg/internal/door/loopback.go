@@ -5,9 +5,11 @@ import (
 	"context"
 	"io"
 	"net"
+	"time"
 
 	"culvert.dev/culvert/pkg/internal/chunked"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // ServeLoopback serves "kubectl culvert connect", which comes by port-forward.
@@ -39,4 +41,14 @@ type chunkedConn struct {
 
 func (c chunkedConn) Read(p []byte) (int, error)  { return c.stream.Read(p) }
 func (c chunkedConn) Write(p []byte) (int, error) { return c.stream.Write(p) }
+func (c chunkedConn) NetConn() net.Conn           { return c.Conn }
 func (c chunkedConn) CloseWrite() error           { return c.stream.CloseWrite() }
+
+// Finish leaves it to the plugin to hang up, once it has read the end. The runtime
+// in between may still hold some of the answer, and drops that if a write fails.
+func (c chunkedConn) Finish() {
+	const patience = 10 * time.Minute
+	_ = c.SetReadDeadline(time.Now().Add(patience))
+	_, _ = io.Copy(io.Discard, c.Conn)
+	_ = socket.Finish(c.Conn)
+}

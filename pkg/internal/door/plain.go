@@ -12,6 +12,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // idleTimeout outlasts Prometheus's five minutes, so that the caller closes first.
@@ -34,7 +35,7 @@ func (d *Doors) ServePlain(ctx context.Context, l net.Listener) error {
 // serveRequests lends the connection to net/http until it is closed, or until
 // the handler that took it over has returned.
 func (d *Doors) serveRequests(ctx context.Context, c *caller) {
-	l := &loan{conn: inbound.Replay(c.conn, c.read), address: c.conn.LocalAddr(), returned: make(chan struct{})}
+	l := &loan{conn: inbound.Replay(socket.Finishing(c.conn), c.read), address: c.conn.LocalAddr(), returned: make(chan struct{})}
 	c.read = nil
 	giveBack := sync.OnceFunc(func() { close(l.returned) })
 	var hijacked, unserved bool // Only the connection's goroutine uses them.
@@ -74,7 +75,9 @@ func (d *Doors) serveRequest(c *caller, w http.ResponseWriter, r *http.Request) 
 		c.writeRefusal(w, d.reject(c, why))
 		return
 	}
-	path, err := d.Router.Open(r.Context(), c.requestWith(r.Header, host, port))
+	request := c.requestWith(r.Header, host, port)
+	request.Plain = true
+	path, err := d.Router.Open(r.Context(), request)
 	if err != nil {
 		c.writeRefusal(w, refusal.From(err))
 		return

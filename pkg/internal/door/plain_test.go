@@ -2,11 +2,14 @@ package door
 
 import (
 	"bufio"
+	"errors"
 	"io"
 	"net"
 	"net/http"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
@@ -185,5 +188,19 @@ func TestTargetThatIsNotHTTP(t *testing.T) {
 		c := callPlain(t, "GET / HTTP/1.1", "\r\n")
 		_, _ = io.WriteString(c.path.far, answer)
 		wantStatus(t, c.response(), refusal.DialFailed, "port 9100 of edge-1 gave no HTTP response")
+	}
+}
+
+func TestPlainNoticesAResetWhileTheUploadWaits(t *testing.T) {
+	c := callPlain(t, "POST / HTTP/1.1", "Content-Length: 1000000000\r\n\r\n")
+	c.path.verdict <- nil
+	for block, n := make([]byte, 1<<20), 1; n > 0; { // Until every buffer on the way is full.
+		_ = c.caller.SetWriteDeadline(time.Now().Add(50 * time.Millisecond))
+		n, _ = c.caller.Write(block)
+	}
+	inbound.Reset(c.caller)
+	receive(t, c.path.closed)
+	if _, err := io.Copy(io.Discard, c.path.far); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the target's read ended with %v", err)
 	}
 }

@@ -85,5 +85,6 @@ func (r *replay) Read(p []byte) (int, error) {
 	return n, nil
 }
 
+func (r *replay) Transparent() bool { return r.unread == nil }
 func (r *replay) NetConn() net.Conn { return r.Conn }
 func (r *replay) CloseWrite() error { return CloseWrite(r.Conn) }

@@ -7,6 +7,7 @@
 package konnectivity
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,11 +18,13 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
 	wire "sigs.k8s.io/apiserver-network-proxy/konnectivity-client/proto/client"
 
 	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/link"
 )
 
 const (
@@ -34,13 +37,20 @@ const (
 	window = 1 << 20
 	// socketBuffer is how much one system call moves.
 	socketBuffer = 128 << 10
+	// A caller that sends packets of uploadPacket bytes may fill its window, and so
+	// needs that many more places in the budget.
+	uploadPacket, uploadPlaces = 8 << 10, window / link.PlaceSize
 )
+
+// errClosed is the cause of a call that either side has ended in good order.
+var errClosed = errors.New("the connection was closed")
 
 // Door serves the egress selector's GRPC protocol.
 type Door struct {
 	wire.UnimplementedProxyServiceServer
 
 	Router           door.Router
+	Budget           *link.Budget
 	HandshakeTimeout time.Duration
 	// Rejected hears of callers that never reached the Router.
 	Rejected func(*refusal.Error)
@@ -78,17 +88,18 @@ type call struct {
 	dials  chan *wire.DialRequest // holds the first
 	opened chan door.Path         // holds the path once the caller may use it
 	spoke  func()
-	hangUp context.CancelFunc
+	hangUp context.CancelCauseFunc
+	budget *link.Budget
 }
 
 // Proxy implements the gRPC service.
 func (d *Door) Proxy(stream wire.ProxyService_ProxyServer) error {
-	ctx, hangUp := context.WithCancel(stream.Context())
-	defer hangUp()
+	ctx, hangUp := context.WithCancelCause(stream.Context())
+	defer hangUp(nil)
 	spoken := make(chan struct{})
 	c := &call{
 		stream: stream, dials: make(chan *wire.DialRequest, 1), opened: make(chan door.Path, 1),
-		spoke: sync.OnceFunc(func() { close(spoken) }), hangUp: hangUp,
+		spoke: sync.OnceFunc(func() { close(spoken) }), hangUp: hangUp, budget: d.Budget,
 	}
 	go c.receive(ctx) // Proxy's return ends the stream, and with it this goroutine.
 
@@ -105,7 +116,12 @@ func (d *Door) Proxy(stream wire.ProxyService_ProxyServer) error {
 
 	path, err := d.open(ctx, dial)
 	if err == nil {
-		closePath := sync.OnceFunc(func() { _ = path.Close() })
+		closePath := sync.OnceFunc(func() {
+			if !errors.Is(context.Cause(ctx), errClosed) {
+				path.Abort()
+			}
+			_ = path.Close()
+		})
 		defer closePath()
 		defer context.AfterFunc(ctx, closePath)()
 		err = path.Ready(ctx)
@@ -124,8 +140,11 @@ func (d *Door) Proxy(stream wire.ProxyService_ProxyServer) error {
 	}
 
 	closed := &wire.CloseResponse{ConnectID: connectID}
-	if err := sendData(path, connectID, stream.Send); err != nil && ctx.Err() == nil {
-		closed.Error = err.Error()
+	switch err := sendData(path, connectID, stream.Send); {
+	case err == nil:
+		hangUp(errClosed)
+	case !errors.Is(context.Cause(ctx), errClosed):
+		closed.Error = cmp.Or(context.Cause(ctx), err).Error()
 	}
 	return stream.Send(&wire.Packet{Type: wire.PacketType_CLOSE_RSP, Payload: &wire.Packet_CloseResponse{CloseResponse: closed}})
 }
@@ -145,8 +164,9 @@ func (d *Door) open(ctx context.Context, dial *wire.DialRequest) (door.Path, err
 // receive ends the call when the caller closes, cancels or goes away. A slow
 // target blocks it, and gRPC then slows this caller alone.
 func (c *call) receive(ctx context.Context) {
-	defer c.hangUp()
+	defer c.hangUp(nil)
 	var target io.Writer
+	var uploading bool
 	var in inbox
 	for c.stream.RecvMsg(&in) == nil {
 		switch packet := in.packet; packet.GetType() {
@@ -164,10 +184,19 @@ func (c *call) receive(ctx context.Context) {
 					return
 				}
 			}
+			if !uploading && len(packet.GetData().GetData()) >= uploadPacket {
+				leave, err := c.budget.Admit(uploadPlaces)
+				if uploading = true; err != nil {
+					c.hangUp(err)
+					return
+				}
+				context.AfterFunc(ctx, leave)
+			}
 			if _, err := target.Write(packet.GetData().GetData()); err != nil {
 				target = io.Discard // What the target sent before it closed is still on its way.
 			}
 		case wire.PacketType_CLOSE_REQ, wire.PacketType_DIAL_CLS:
+			c.hangUp(errClosed)
 			return
 		default:
 		}
@@ -178,29 +207,38 @@ func dialResponse(response *wire.DialResponse) *wire.Packet {
 	return &wire.Packet{Type: wire.PacketType_DIAL_RSP, Payload: &wire.Packet_DialResponse{DialResponse: response}}
 }
 
-// Chunks start small, since most connections idle, and grow with the traffic. The
-// largest fits gRPC's 32 KiB buffers: above that, each side clears 1 MiB for a message.
+// A read that waits keeps its buffer, and most connections idle. So the large one
+// is borrowed only after a full read. It fits gRPC's 32 KiB buffers: above that,
+// each side clears 1 MiB for a message.
 const minChunk, maxChunk = 4 << 10, 32<<10 - 32
 
 // sendData sends what it reads as DATA packets, until the end of file. It never
 // sends an empty one, which a client would take for that end.
 func sendData(from io.Reader, id int64, send func(*wire.Packet) error) error {
-	buffer := make([]byte, minChunk)
-	for {
+	// pass reports whether it filled the buffer.
+	pass := func(buffer []byte) (bool, error) {
 		n, err := from.Read(buffer)
 		if n > 0 {
 			// gRPC has copied the bytes by the time that Send returns.
 			if err := send(dataPacket(id, buffer[:n])); err != nil {
-				return err
+				return false, fmt.Errorf("sending: %w", err)
 			}
 		}
-		switch {
-		case errors.Is(err, io.EOF):
+		return n == len(buffer), err
+	}
+	for small := make([]byte, minChunk); ; {
+		full, err := pass(small)
+		if full {
+			large := mem.DefaultBufferPool().Get(maxChunk)
+			for full && err == nil {
+				full, err = pass(*large)
+			}
+			mem.DefaultBufferPool().Put(large)
+		}
+		if err == io.EOF { //nolint:errorlint // An error that only wraps io.EOF is no clean end.
 			return nil
-		case err != nil:
+		} else if err != nil {
 			return err
-		case n == len(buffer) && n < maxChunk:
-			buffer = make([]byte, min(4*n, maxChunk))
 		}
 	}
 }

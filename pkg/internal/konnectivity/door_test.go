@@ -4,11 +4,14 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
 	"io"
 	"net"
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -18,6 +21,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/link"
 )
 
 func background(t *testing.T, task func(context.Context) error) {
@@ -36,35 +40,52 @@ type pipes chan net.Conn
 type pipePath struct {
 	net.Conn
 	refused error
+	aborted *atomic.Bool
+}
+
+// farEnd reads a reset if its path was aborted.
+type farEnd struct {
+	net.Conn
+	aborted *atomic.Bool
+}
+
+func (f farEnd) Read(p []byte) (int, error) {
+	n, err := f.Conn.Read(p)
+	if err != nil && f.aborted.Load() {
+		err = syscall.ECONNRESET
+	}
+	return n, err
 }
 
 func (p pipePath) Ready(context.Context) error { return p.refused }
+func (p pipePath) Abort()                      { p.aborted.Store(true) }
 func (pipePath) Join(net.Conn) error           { panic("the gRPC door has no socket to join") }
 
 func (p pipes) Open(_ context.Context, request door.Request) (door.Path, error) {
 	near, far := net.Pipe()
 	switch request.Host {
 	case "edge":
-		p <- far
-		return pipePath{Conn: near}, nil
+		aborted := new(atomic.Bool)
+		p <- farEnd{far, aborted}
+		return pipePath{Conn: near, aborted: aborted}, nil
 	case "closed":
-		return pipePath{near, refusal.New(refusal.DialFailed, "", "nothing listens")}, nil
+		return pipePath{near, refusal.New(refusal.DialFailed, "", "nothing listens"), new(atomic.Bool)}, nil
 	}
 	return nil, refusal.New(refusal.UnknownNode, "", "no such node")
 }
 
 // startDoor returns a dialer that uses the apiserver's own client.
-func startDoor(t *testing.T) (dial func(string) (net.Conn, error), targets pipes) {
+func startDoor(t *testing.T) (dial func(context.Context, string) (net.Conn, error), targets pipes) {
 	socket := filepath.Join(t.TempDir(), "s")
 	listener, err := net.Listen("unix", socket)
 	if err != nil {
 		t.Fatal(err)
 	}
 	targets = make(pipes, 1)
-	d := &Door{Router: targets, HandshakeTimeout: time.Minute, Rejected: func(*refusal.Error) {}}
+	d := &Door{Router: targets, Budget: link.NewBudget(0), HandshakeTimeout: time.Minute, Rejected: func(*refusal.Error) {}}
 	background(t, func(ctx context.Context) error { return d.Serve(ctx, listener) })
-	return func(address string) (net.Conn, error) {
-		tunnel, err := client.CreateSingleUseGrpcTunnelWithContext(t.Context(), t.Context(), "unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	return func(life context.Context, address string) (net.Conn, error) {
+		tunnel, err := client.CreateSingleUseGrpcTunnelWithContext(t.Context(), life, "unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 		if err != nil {
 			return nil, err
 		}
@@ -74,7 +95,7 @@ func startDoor(t *testing.T) (dial func(string) (net.Conn, error), targets pipes
 
 func TestTheDoorCarriesBytesBothWaysAndTheTargetsClose(t *testing.T) {
 	dial, targets := startDoor(t)
-	conn, err := dial("edge:10250")
+	conn, err := dial(t.Context(), "edge:10250")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -96,7 +117,7 @@ func TestTheDoorCarriesBytesBothWaysAndTheTargetsClose(t *testing.T) {
 
 func TestTheCallersCloseReachesTheTargetAfterItsData(t *testing.T) {
 	dial, targets := startDoor(t)
-	conn, err := dial("edge:10250")
+	conn, err := dial(t.Context(), "edge:10250")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -113,6 +134,19 @@ func TestTheCallersCloseReachesTheTargetAfterItsData(t *testing.T) {
 	}
 }
 
+func TestACallerThatBreaksOffResetsTheTarget(t *testing.T) {
+	dial, targets := startDoor(t)
+	life, die := context.WithCancel(t.Context())
+	defer die()
+	if _, err := dial(life, "edge:10250"); err != nil {
+		t.Fatal(err)
+	}
+	die()
+	if _, err := io.ReadAll(<-targets); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the target's read ended with %v", err)
+	}
+}
+
 func TestARefusalReachesTheCaller(t *testing.T) {
 	dial, _ := startDoor(t)
 	for address, want := range map[string]string{
@@ -120,7 +154,7 @@ func TestARefusalReachesTheCaller(t *testing.T) {
 		"closed:10250": "culvert: nothing listens",
 		"edge":         `GRPC "edge" names no target`,
 	} {
-		if _, err := dial(address); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := dial(t.Context(), address); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", address, err, want)
 		}
 	}

@@ -4,4 +4,4 @@ package local
 
 import "syscall"
 
-func tuneSocket(string, string, syscall.RawConn) error { return nil }
+func deferPort(syscall.RawConn) error { return nil }

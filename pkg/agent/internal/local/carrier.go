@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/throttle"
 	"culvert.dev/culvert/pkg/link"
 )
@@ -41,6 +42,7 @@ func (c *Carrier) Serve(ctx context.Context, stream *link.Stream) {
 		stream.Reset(refused)
 		return
 	}
+	conn = socket.Adopt(conn)
 	c.streams.WithLabelValues("Connected").Inc()
 	stream.Confirm()
 	if _, _, err := link.Join(stream, conn); err != nil {

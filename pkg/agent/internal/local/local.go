@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 )
@@ -105,6 +106,10 @@ func dialFirst(ctx context.Context, addresses []netip.Addr, port uint16) (conn n
 		return nil, stale, fmt.Errorf("%s: %w", opErr.Addr, opErr.Err)
 	}
 	return nil, stale, errors.New("the node has no usable address")
+}
+
+func tuneSocket(network, address string, conn syscall.RawConn) error {
+	return errors.Join(deferPort(conn), socket.Local.Control(network, address, conn))
 }
 
 // interfaceAddresses passes over interfaces that are down. In IPVS mode

@@ -16,6 +16,7 @@ import (
 
 	"culvert.dev/culvert/pkg/agent/internal/local"
 	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 )
@@ -59,7 +60,7 @@ func (h *Home) Dial(ctx context.Context, service string, port uint16) (net.Conn,
 	}
 	var conn net.Conn
 	if err == nil {
-		conn, err = new(net.Dialer).DialContext(ctx, "tcp", address)
+		conn, err = (&net.Dialer{Control: socket.Remote.Control}).DialContext(ctx, "tcp", address)
 	}
 	switch {
 	case err == nil:

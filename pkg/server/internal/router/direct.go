@@ -13,6 +13,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const directTimeout = 5 * time.Second
@@ -29,7 +30,7 @@ func dialDirect(ctx context.Context, decision route.Decision, request door.Reque
 
 func dialOther(ctx context.Context, request door.Request) (net.Conn, error) {
 	target := net.JoinHostPort(request.Host, strconv.Itoa(int(request.Port)))
-	conn, err := (&net.Dialer{Timeout: directTimeout}).DialContext(ctx, "tcp", target)
+	conn, err := (&net.Dialer{Timeout: directTimeout, Control: socket.Remote.Control}).DialContext(ctx, "tcp", target)
 	if err == nil {
 		return conn, nil
 	}
@@ -47,7 +48,7 @@ func dialReason(err error) refusal.Reason {
 }
 
 func dialNode(ctx context.Context, node string, addresses []netip.Addr, port uint16) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: directTimeout / time.Duration(len(addresses))}
+	dialer := net.Dialer{Timeout: directTimeout / time.Duration(len(addresses)), Control: socket.Remote.Control}
 	var first error
 	for _, address := range addresses {
 		conn, err := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(address, port).String())

@@ -12,7 +12,6 @@ import (
 	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/route"
-	"culvert.dev/culvert/pkg/link"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/report"
 )
@@ -39,6 +38,7 @@ type path struct {
 	leave   func()      // gives back the caller's share of the link
 	leg     leg
 	target  io.ReadWriteCloser // set by Ready
+	places  []func()           // each gives back what takePlaces took
 
 	toNode, fromNode atomic.Int64
 	ready, aborted   atomic.Bool
@@ -98,7 +98,7 @@ func (p *path) Join(caller net.Conn) error {
 	defer p.calls.RUnlock()
 	p.joining.Store(true)
 	defer p.joining.Store(false)
-	toNode, fromNode, err := link.Join(caller, p.target)
+	toNode, fromNode, err := p.router.options.Budget.Join(caller, p.target)
 	p.toNode.Add(toNode)
 	p.fromNode.Add(fromNode)
 	if err != nil {
@@ -107,11 +107,13 @@ func (p *path) Join(caller net.Conn) error {
 	return err
 }
 
+func (p *path) Abort() { p.leg.abort("the caller left") }
+
 func (p *path) Close() error {
 	p.closed.Store(true)
 	// Cutting a copy short must not look to the target like the end of the data.
 	if !p.ready.Load() || p.joining.Load() {
-		p.leg.abort("the caller left")
+		p.Abort()
 	}
 	err := p.leg.Close()
 	p.router.mu.Lock()
@@ -139,6 +141,9 @@ func (p *path) refused(why *refusal.Error) {
 
 func (p *path) end() {
 	p.leave()
+	for _, vacate := range p.places {
+		vacate()
+	}
 	record := report.Record{
 		Time:          p.began.UTC(),
 		Source:        "local socket",

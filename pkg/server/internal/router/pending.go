@@ -6,6 +6,7 @@ import (
 	"net"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/link"
 )
 
@@ -23,6 +24,9 @@ func startDial(ctx context.Context, dial func(context.Context) (io.ReadWriteClos
 	go func() {
 		defer close(d.dialed)
 		d.conn, d.err = dial(ctx)
+		if conn, ok := d.conn.(net.Conn); ok {
+			d.conn = socket.Adopt(conn)
+		}
 	}()
 	return d
 }
@@ -54,6 +58,10 @@ func (d *pendingLeg) Close() error {
 	d.cancel()
 	if <-d.dialed; d.err != nil {
 		return nil // There is nothing to close.
+	}
+	if conn, ok := d.conn.(net.Conn); ok {
+		go socket.Finish(conn) //nolint:errcheck // It may wait a minute for a target that does not read.
+		return nil
 	}
 	return d.conn.Close()
 }

@@ -4,6 +4,7 @@
 package router
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/netip"
@@ -40,6 +41,7 @@ type Options struct {
 	KubeletPort uint16
 	Authorize   func(ctx context.Context, source netip.Addr, token string, right tokens.Right) (user string, err error)
 	Shares      *shares.Shares
+	Budget      *link.Budget
 	// Members is nil unless the members' door is served.
 	Members *Members
 }
@@ -56,6 +58,7 @@ type Router struct {
 
 // New returns a router.
 func New(options Options) *Router {
+	options.Budget = cmp.Or(options.Budget, link.NewBudget(0))
 	return &Router{options: options, open: map[*path]struct{}{}, stalled: map[*link.Session]struct{}{}}
 }
 
@@ -84,6 +87,11 @@ func (r *Router) route(ctx context.Context, view *cluster.View, p *path) error {
 	if err := r.admit(ctx, view, p); err != nil {
 		return err
 	}
+	if p.request.Plain || p.request.Door == door.GRPC {
+		if err := p.takePlaces(unjoinedPlaces); err != nil {
+			return err
+		}
+	}
 	if forMember(p.request) {
 		return r.routeToMember(ctx, p)
 	}
@@ -96,6 +104,9 @@ func (r *Router) route(ctx context.Context, view *cluster.View, p *path) error {
 
 func (r *Router) start(ctx context.Context, decision route.Decision, p *path) (leg, string, error) {
 	if decision.Node == nil || !decision.Node.Edge {
+		if err := p.takePlaces(directPlaces); err != nil {
+			return nil, "", err
+		}
 		return dialDirect(ctx, decision, p.request), report.Direct, nil
 	}
 	node := decision.Node.Name

@@ -3,41 +3,7 @@ package link
 import (
 	"math/bits"
 	"sync"
-	"sync/atomic"
 )
-
-// Budget bounds the memory that the sessions of one process use to go fast:
-// receive windows above the initial 64 KiB, large copy buffers, and bytes kept
-// for replay. When it runs out, streams slow down but never stop.
-type Budget struct {
-	left atomic.Int64
-}
-
-// NewBudget returns a budget of that many bytes.
-func NewBudget(bytes int) *Budget {
-	b := &Budget{}
-	b.left.Store(int64(bytes))
-	return b
-}
-
-func (b *Budget) free() int { return int(b.left.Load()) }
-
-// charge takes n bytes even if that overdraws the budget.
-func (b *Budget) charge(n int) { b.left.Add(-int64(n)) }
-
-func (b *Budget) refund(n int) { b.left.Add(int64(n)) }
-
-// share grants up to want bytes to someone who already holds some, such that
-// nobody holds more than is left for everyone else.
-func (b *Budget) share(want, held int) int {
-	for {
-		left := b.left.Load()
-		n := max(0, min(int64(want), (left-int64(held))/2))
-		if b.left.CompareAndSwap(left, left-n) {
-			return int(n)
-		}
-	}
-}
 
 const (
 	minChunkBits = 8
@@ -51,7 +17,8 @@ var chunkPools [maxChunkBits - minChunkBits + 1]sync.Pool
 // chunk is a pooled buffer with one owner at a time.
 type chunk struct {
 	data []byte
-	read int // data[:read] has been consumed
+	read int  // data[:read] has been consumed
+	full bool // a read filled it, so more is likely to follow
 	next *chunk
 }
 
@@ -59,13 +26,16 @@ func chunkClass(size int) int {
 	return max(bits.Len(uint(max(size, 1)-1)), minChunkBits) - minChunkBits
 }
 
+// chunkSize is the memory of a chunk with room for size bytes.
+func chunkSize(size int) int { return 1 << (chunkClass(size) + minChunkBits) }
+
 // newChunk returns an empty chunk with room for at least size bytes.
 func newChunk(size int) *chunk {
 	class := chunkClass(size)
 	if c, ok := chunkPools[class].Get().(*chunk); ok {
 		return c
 	}
-	return &chunk{data: make([]byte, 0, 1<<(class+minChunkBits))}
+	return &chunk{data: make([]byte, 0, chunkSize(size))}
 }
 
 func (c *chunk) unread() []byte { return c.data[c.read:] }

@@ -1,0 +1,166 @@
+// Package socket makes the kernel keep a stream's promises: a connection that
+// is cut ends in a reset, one that is finished delivers all that was written,
+// and neither holds much memory.
+//
+// A connection may be wrapped, if each wrapper has a NetConn method. Where there
+// is no socket beneath, or the system is not Linux, only closing has an effect.
+package socket
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+)
+
+// finishTime is how long Finish waits for a peer that takes nothing.
+const finishTime = time.Minute
+
+// Socket is the kernel's end of a connection. The zero value stands for none.
+// Its methods ignore failures to set an option, since streams work without.
+type Socket struct {
+	raw    syscall.RawConn
+	unix   bool
+	keeper *unixConn // if reads must go through it
+}
+
+// Lender has a buffer for a read, which it need not keep while there is nothing to read.
+type Lender interface {
+	Lend() []byte
+	TakeBack()
+}
+
+// Of returns the socket beneath conn, which is not for Read or WriteNow.
+func Of(conn net.Conn) Socket {
+	return open(beneath(conn))
+}
+
+// Direct is like Of, but returns none if conn's bytes are not the socket's own.
+// A wrapper can say that they are with a Transparent method.
+func Direct(conn net.Conn) Socket {
+	switch conn := conn.(type) {
+	case *unixConn:
+		s := open(conn.half)
+		s.keeper = conn
+		return s
+	case interface {
+		NetConn() net.Conn
+		Transparent() bool
+	}:
+		if conn.Transparent() {
+			return Direct(conn.NetConn())
+		}
+	}
+	return open(conn)
+}
+
+func open(conn net.Conn) Socket {
+	socket, ok := conn.(syscall.Conn)
+	if !ok || !supported {
+		return Socket{}
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return Socket{}
+	}
+	_, unix := conn.(*net.UnixConn)
+	return Socket{raw: raw, unix: unix}
+}
+
+func beneath(conn net.Conn) net.Conn {
+	for {
+		wrapper, ok := conn.(interface{ NetConn() net.Conn })
+		if !ok || wrapper.NetConn() == nil {
+			return conn
+		}
+		conn = wrapper.NetConn()
+	}
+}
+
+// Exists reports whether there is a socket.
+func (s Socket) Exists() bool { return s.raw != nil }
+
+func (s Socket) control(f func(fd int)) {
+	if s.Exists() {
+		_ = s.raw.Control(func(fd uintptr) { f(int(fd)) }) // It fails only once closed.
+	}
+}
+
+// Adopt prepares a new connection to carry a stream. It is Arm, and also stops
+// the kernel from growing the receive buffer, which it would do to megabytes.
+// Use the result in place of conn.
+func Adopt(conn net.Conn) net.Conn {
+	Arm(conn)
+	Of(conn).fixIntake()
+	if half, ok := conn.(*net.UnixConn); ok && supported {
+		return &unixConn{Conn: half, half: half}
+	}
+	return conn
+}
+
+// Arm makes every end of conn a reset, the death of this process too, until
+// Finish is called. It also keeps the queue of unsent bytes short.
+func Arm(conn net.Conn) {
+	setLinger(conn, 0)
+	Of(conn).openOutlet()
+}
+
+func setLinger(conn net.Conn, seconds int) {
+	if tcp, ok := beneath(conn).(*net.TCPConn); ok {
+		_ = tcp.SetLinger(seconds) // It fails only once closed.
+	}
+}
+
+// Finish closes conn in good order. A closed socket answers a late write with a
+// reset and drops what it has not delivered. So Finish first discards what the
+// peer sends until the peer has everything, or has nothing more to send.
+func Finish(conn net.Conn) error {
+	switch socket := beneath(conn).(type) {
+	case *net.UnixConn:
+		emptyQueue(socket)
+	case *net.TCPConn:
+		if half, ok := conn.(interface{ CloseWrite() error }); ok {
+			_ = half.CloseWrite() // TLS has an end of its own.
+		}
+		if socket.CloseWrite() == nil {
+			awaitDelivery(socket)
+		}
+		setLinger(socket, -1)
+	}
+	return conn.Close()
+}
+
+func awaitDelivery(conn *net.TCPConn) {
+	socket, least, progressAt := Of(conn), 0, time.Now()
+	for pause := time.Millisecond; time.Since(progressAt) < finishTime; pause = min(2*pause, time.Second) {
+		left := socket.Unacknowledged()
+		if left == 0 {
+			return
+		}
+		if left != least {
+			least, progressAt = left, time.Now()
+		}
+		_ = conn.SetReadDeadline(time.Now().Add(pause))
+		if _, err := io.Copy(io.Discard, conn); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return
+		}
+	}
+}
+
+// Finishing returns conn with Finish for its Close, for code that closes a
+// connection itself, as net/http does.
+func Finishing(conn net.Conn) net.Conn { return finishing{conn} }
+
+type finishing struct{ net.Conn }
+
+func (f finishing) Close() error      { return Finish(f.Conn) }
+func (f finishing) NetConn() net.Conn { return f.Conn }
+
+func (f finishing) CloseWrite() error {
+	if half, ok := f.Conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}

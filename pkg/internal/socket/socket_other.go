@@ -1,0 +1,21 @@
+//go:build !linux
+
+package socket
+
+import "errors"
+
+// On other systems no Socket exists. socket_linux.go describes these methods.
+const supported = false
+
+func (Socket) Intake() Intake                { return 0 }
+func (Socket) offerIntake(Intake)            {}
+func (Socket) fixIntake()                    {}
+func (Socket) Widen(Intake)                  {}
+func (Socket) openOutlet()                   {}
+func (Socket) Backlog(int) int               { return 0 }
+func (Socket) Unacknowledged() int           { return 0 }
+func (Socket) Flush(int)                     {}
+func (Socket) HungUp() bool                  { return false }
+func (Socket) TakeError() error              { return nil }
+func (Socket) WriteNow([]byte) (int, error)  { return 0, errors.ErrUnsupported }
+func (Socket) Read(Lender, int) (int, error) { return 0, errors.ErrUnsupported }

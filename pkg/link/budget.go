@@ -1,0 +1,122 @@
+package link
+
+import (
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"culvert.dev/culvert/pkg/internal/socket"
+)
+
+// streamCost is what a joined stream holds at its slowest, apart from its
+// socket's intake: two goroutines, their state, and the first window or read.
+const streamCost = 17 << 10
+
+// PlaceSize is the memory of one place at a server, for those who ask Admit for more.
+const PlaceSize = streamCost + int(socket.Remote)
+
+// Budget bounds the memory of all the streams of a process, with what the kernel
+// holds in their sockets. It has a place for each stream, which is enough to go
+// slowly, and spare bytes that they share to go fast. When the spare bytes run
+// out, streams slow down but never stop. When the places do, new ones are refused.
+type Budget struct {
+	plan  Plan
+	taken atomic.Int64 // places
+	held  atomic.Int64 // spare bytes
+	// transit is for bytes on their way, which come back within a round trip. So
+	// they use vacant places before they use spare bytes.
+	transit atomic.Int64
+}
+
+// NewBudget returns a budget with that many spare bytes, and any number of places.
+func NewBudget(spare int) *Budget {
+	return Plan{Places: math.MaxInt, Spare: spare}.Budget()
+}
+
+// Plan is the size of a Budget.
+type Plan struct{ Places, PlaceSize, Spare int }
+
+// Divide plans for total bytes: places for up to maxStreams streams whose sockets
+// start with that intake, as far as three quarters go, and the rest to spare.
+func Divide(total, maxStreams int, intake socket.Intake) Plan {
+	cost := streamCost + int(intake)
+	places := max(1, min(maxStreams, total/4*3/cost))
+	return Plan{Places: places, PlaceSize: cost, Spare: total - places*cost}
+}
+
+// Budget returns a new budget of this size.
+func (p Plan) Budget() *Budget { return &Budget{plan: p} }
+
+// Admit takes places until leave is first called, for memory that a stream holds
+// outside a link. The error is an *Error with CodeLimit.
+func (b *Budget) Admit(places int) (leave func(), err error) {
+	if why := b.enter(places); why != nil {
+		return nil, why
+	}
+	return sync.OnceFunc(func() { b.leave(places) }), nil
+}
+
+func (b *Budget) enter(places int) *Error {
+	if b.taken.Add(int64(places)) > int64(b.plan.Places) {
+		b.leave(places)
+		return &Error{CodeLimit, fmt.Sprintf("memory for %d streams is in use; close some or raise the container's memory limit", b.plan.Places)}
+	}
+	return nil
+}
+
+func (b *Budget) leave(places int) { b.taken.Add(-int64(places)) }
+
+// use is a purpose for spare bytes. Its value is the eighths of them that it must
+// leave free, so that what matters least runs out first.
+type use int
+
+const (
+	forHeadStart   use = 6 // credit that nobody has asked for
+	forIntake      use = 3
+	forLargeWindow use = 2
+	forTransit     use = 1
+	forSmallWindow use = 0
+	// forLeastTransit overdraws, so that stalled streams cannot slow the others further.
+	forLeastTransit use = -1
+)
+
+func (b *Budget) vacant() int { return (b.plan.Places - int(b.taken.Load())) * b.plan.PlaceSize }
+
+// crowded reports whether most places are taken.
+func (b *Budget) crowded() bool { return int(b.taken.Load()) > b.plan.Places/2 }
+
+func (b *Budget) free() int {
+	return b.plan.Spare - int(b.held.Load()) - max(0, int(b.transit.Load())-b.vacant())
+}
+
+// available returns how much more may go to u. It can be negative.
+func (b *Budget) available(u use) int { return b.free() - b.plan.Spare/8*int(u) }
+
+// mayMove reports whether n more bytes may be in transit.
+func (b *Budget) mayMove(u use, n int) bool {
+	return int(b.transit.Load())+n < b.vacant() || n < b.available(u)
+}
+
+// move adds n, which may be negative, to the bytes in transit.
+func (b *Budget) move(n int) { b.transit.Add(int64(n)) }
+
+func (b *Budget) refund(n int) { b.held.Add(-int64(n)) }
+
+// take grants n bytes or none.
+func (b *Budget) take(u use, n int) bool {
+	if b.held.Add(int64(n)); b.available(u) < 0 {
+		b.refund(n)
+		return false
+	}
+	return true
+}
+
+// share grants up to want bytes to someone who already holds some, such that
+// nobody holds more than twice what is left for everyone else.
+func (b *Budget) share(u use, want, held int) int {
+	if n := min(want, (2*b.available(u)-held)/3); n > 0 && b.take(u, n) {
+		return n
+	}
+	return 0
+}

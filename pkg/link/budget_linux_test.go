@@ -1,0 +1,76 @@
+package link
+
+import (
+	"net"
+	"sync"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"culvert.dev/culvert/pkg/internal/socket"
+)
+
+// queuedBytes returns the memory of the packets in a socket's two queues.
+func queuedBytes(conn net.Conn) int {
+	var info [unix.SK_MEMINFO_VARS]uint32
+	size := uint32(unsafe.Sizeof(info))
+	must(conn.(*net.TCPConn).SyscallConn()).Control(func(fd uintptr) {
+		unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	})
+	return int(info[unix.SK_MEMINFO_RMEM_ALLOC] + info[unix.SK_MEMINFO_WMEM_QUEUED])
+}
+
+func TestStalledStreamsAndTheirSocketsKeepToTheBudget(t *testing.T) {
+	const streams, total = 40, 2 << 20
+	for _, upload := range []bool{true, false} {
+		dialed, accepted := tcpPair(t)
+		p := newPair(t)
+		p.agentConfig.Budget = Divide(total, streams, socket.Local).Budget()
+		p.connect(t, dialed, accepted)
+		target := must(net.Listen("tcp", "127.0.0.1:0"))
+		defer target.Close()
+		add := func() (caller, callee, back net.Conn, far *Stream) {
+			near, far := p.open(t)
+			back = socket.Adopt(must((&net.Dialer{Control: socket.Local.Control}).Dial("tcp", target.Addr().String())))
+			callee = must(target.Accept())
+			caller, front := tcpPair(t)
+			t.Cleanup(func() { callee.Close() })
+			startJoin(front, near)
+			startJoin(far, back)
+			return caller, callee, back, far
+		}
+
+		var filling sync.WaitGroup
+		backs := map[*Stream]net.Conn{}
+		for range streams - 1 {
+			writer, reader, back, far := add()
+			if backs[far] = back; !upload {
+				writer, reader = reader, writer
+			}
+			wantTransfer(t, writer, reader, 1<<20) // So that it takes what it can get.
+			filling.Go(func() { fill(writer) })
+		}
+		filling.Wait()
+		held := 0
+		for far, back := range backs {
+			p.agent.mu.Lock()
+			held += far.window.held - far.queued + len(far.pending) + queuedBytes(back)
+			p.agent.mu.Unlock()
+		}
+		if held < total/8 || held > total {
+			t.Errorf("upload %v: the streams hold %d bytes of a budget of %d", upload, held, total)
+		}
+
+		caller, callee, _, _ := add()
+		wantTransfer(t, caller, callee, 100<<10)
+		wantTransfer(t, callee, caller, 100<<10)
+		wantCode(t, must(p.server.Open(Target{})).Confirmed(t.Context()), CodeLimit)
+
+		p.agent.Close(nil)
+		budget := p.agentConfig.Budget
+		await(t, "the whole budget to be back", func() bool {
+			return budget.taken.Load() == 0 && budget.held.Load() == 0 && budget.transit.Load() == 0
+		})
+	}
+}

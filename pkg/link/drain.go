@@ -1,0 +1,101 @@
+package link
+
+import (
+	"io"
+	"math"
+	"net"
+)
+
+// drain copies the stream to c from the inbox's own chunks. Bytes keep their
+// place in the window until they have left the socket that they were written to,
+// so the window bounds the kernel's memory too.
+func (st *Stream) drain(c *copier) (readErr, writeErr error) {
+	st.session.mu.Lock()
+	defer st.session.unlock()
+	st.joined = c
+	for readErr == nil && writeErr == nil {
+		switch {
+		case st.err != nil:
+			readErr = st.err
+		case st.closed:
+			readErr = net.ErrClosed
+		case st.delivering:
+			st.session.wait(&st.readable)
+		case !st.inbox.empty():
+			writeErr = st.deliver(true)
+		case st.flushDue():
+			st.flush()
+		case st.gotEnd:
+			readErr = io.EOF
+		default:
+			st.session.wait(&st.readable)
+		}
+	}
+	st.joined = nil
+	st.settle(0)
+	return readErr, writeErr
+}
+
+// deliver writes out the inbox's first chunk, releasing the lock meanwhile.
+func (st *Stream) deliver(wait bool) error {
+	c, to := st.inbox.pop(), st.joined
+	// Asking the kernel costs a system call, so it waits until the answer matters.
+	queued, inFlight := st.queued, st.inFlight()
+	ask := st.window.waiting() || queued+len(c.unread()) >= st.window.step() || !to.to.socket.Exists()
+	st.delivering = true
+	st.session.unlock()
+	n, err := to.write(c.unread(), wait)
+	if queued += n; ask {
+		queued = min(queued, to.to.socket.Backlog(inFlight))
+	}
+	st.session.mu.Lock()
+	st.delivering = false
+	st.advance(c, n)
+	st.queued += n
+	st.settle(queued)
+	return err
+}
+
+// inFlight is how much a socket may have sent without an acknowledgement, which a
+// healthy peer delays, before the rest counts as held.
+func (st *Stream) inFlight() int {
+	if st.gotEnd {
+		return math.MaxInt
+	}
+	return st.window.size / 2
+}
+
+func (st *Stream) flushDue() bool {
+	return st.queued > 0 && (st.gotEnd || st.window.waiting() || st.queued >= st.window.size/4)
+}
+
+// flush waits for the socket's queue to empty, releasing the lock meanwhile.
+func (st *Stream) flush() {
+	to, inFlight := st.joined.to, st.inFlight()
+	st.delivering = true
+	st.session.unlock()
+	to.socket.Flush(inFlight)
+	st.session.mu.Lock()
+	st.delivering = false
+	st.settle(0)
+}
+
+// settle consumes all of the queued bytes but those that are left.
+func (st *Stream) settle(left int) {
+	st.consume(st.queued - left)
+	st.queued = left
+}
+
+// deliverDirectly lets the link's reader pass new data to a joined socket that
+// has room, which saves waking drain. What is left over is for drain.
+func (st *Stream) deliverDirectly() {
+	if st.delivering {
+		return
+	}
+	if st.joined != nil && st.joined.to.direct {
+		_ = st.deliver(false) // After an error the data stays, and drain meets the error again.
+	}
+	if !st.inbox.empty() || st.gotEnd || st.flushDue() || st.err != nil || st.closed {
+		st.readable.Broadcast()
+	}
+}

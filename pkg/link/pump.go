@@ -1,0 +1,166 @@
+package link
+
+import (
+	"math"
+
+	"culvert.dev/culvert/pkg/internal/socket"
+)
+
+const (
+	// leastRead is the buffer that a stream's place covers.
+	leastRead = 4 << 10
+	// maxBlockingRead is for a source that keeps the buffer while it is idle.
+	maxBlockingRead = 32 << 10
+	maxIntake       = 256 << 10
+)
+
+// pump is the state of a copier whose source is no Stream. It reads only what
+// the destination has credit for, so a stalled stream holds no buffer. Nor does an
+// idle one, if the source is a direct socket.
+type pump struct {
+	*copier
+	budget *Budget
+
+	size    int // of the next buffer, if the budget allows; it follows recent reads
+	credit  int
+	buffer  *chunk
+	charged int // for the buffer
+
+	intake, firstIntake socket.Intake
+	sinceWidened        int
+}
+
+func (c *copier) pump() (readErr, writeErr error) {
+	p := &pump{copier: c, budget: c.join.budget, size: leastRead, credit: math.MaxInt, intake: c.from.socket.Intake()}
+	p.firstIntake = p.intake
+	for readErr == nil && writeErr == nil {
+		c.watch.Start()
+		if st := c.to.stream; st != nil {
+			var share int
+			if p.credit, share, writeErr = st.awaitCredit(); writeErr != nil {
+				break
+			}
+			p.size = min(p.size, max(share, leastRead))
+		}
+		c.watch.Stop()
+		readErr = p.read()
+		c.watch.Start()
+		writeErr = p.send()
+	}
+	if writeErr != nil {
+		return nil, writeErr
+	}
+	return readErr, nil
+}
+
+// Lend implements socket.Lender. It leaves room for a header.
+func (p *pump) Lend() []byte {
+	size := min(p.size-maxDataHeader, p.credit, maxQuantum) + maxDataHeader
+	if size > leastRead {
+		p.charged = 2 * chunkSize(size) // It is copied to a batch or a socket.
+		if !p.charge() {
+			size, p.charged = leastRead, 0
+		}
+	}
+	p.buffer = newChunk(size)
+	p.buffer.data, p.buffer.read = p.buffer.data[:size], maxDataHeader
+	return p.buffer.unread()
+}
+
+// brief reports whether a buffer is sure to come back soon. Otherwise it may wait
+// for the source to speak or for the destination to read.
+func (p *pump) brief() bool { return p.from.direct && p.to.stream != nil }
+
+func (p *pump) charge() bool {
+	if !p.brief() {
+		return p.budget.take(forLargeWindow, p.charged)
+	}
+	granted := p.budget.mayMove(forTransit, p.charged)
+	if granted {
+		p.budget.move(p.charged)
+	}
+	return granted
+}
+
+// TakeBack implements socket.Lender.
+func (p *pump) TakeBack() {
+	p.buffer.free()
+	if p.brief() {
+		p.budget.move(-p.charged)
+	} else {
+		p.budget.refund(p.charged)
+	}
+	p.buffer, p.charged = nil, 0
+}
+
+func (p *pump) read() (err error) {
+	var n int
+	if p.from.direct {
+		// A read that empties a small intake makes room for more at once.
+		n, err = p.from.socket.Read(p, p.moreAfter())
+	} else {
+		p.size = min(p.size, maxBlockingRead)
+		n, err = p.from.Read(p.Lend())
+	}
+	if n == 0 {
+		p.TakeBack()
+		return err
+	}
+	p.buffer.full = n == len(p.buffer.unread())
+	p.buffer.data = p.buffer.data[:maxDataHeader+n]
+	if p.size = min(max(2*n, leastRead), maxPayload); p.buffer.full {
+		p.size = min(max(8*n, leastRead), maxPayload)
+	}
+	p.widen(n)
+	return err
+}
+
+func (p *pump) moreAfter() int {
+	if p.intake == 0 || p.intake >= maxIntake {
+		return math.MaxInt
+	}
+	return int(p.intake) / 4
+}
+
+// widen lets a busy source, whose intake started small, send more at a time.
+func (p *pump) widen(n int) {
+	if p.firstIntake == 0 || p.firstIntake > socket.Remote || p.intake >= maxIntake {
+		return
+	}
+	if p.sinceWidened += n; p.sinceWidened > 8*int(p.intake) && p.budget.take(forIntake, 3*int(p.intake)) {
+		p.widened += 3 * int(p.intake)
+		p.intake, p.sinceWidened = 4*p.intake, 0
+		p.from.socket.Widen(p.intake)
+	}
+}
+
+// send writes and frees what was read.
+func (p *pump) send() error {
+	defer p.TakeBack()
+	switch buffer := p.buffer; {
+	case buffer == nil:
+		return nil
+	case p.to.stream != nil:
+		p.buffer = nil
+		n, err := p.to.stream.write(buffer.unread(), buffer)
+		p.copied.Add(int64(n))
+		return err
+	default:
+		_, err := p.write(buffer.unread(), true)
+		p.to.socket.Flush(math.MaxInt)
+		return err
+	}
+}
+
+// awaitCredit waits until the stream may send. share is the largest buffer that
+// leaves enough for all the other streams that wait for their turn.
+func (st *Stream) awaitCredit() (credit, share int, err error) {
+	s := st.session
+	s.mu.Lock()
+	defer s.unlock()
+	for st.credit == 0 && st.writeError() == nil {
+		s.wait(&st.writable)
+	}
+	budget := s.config.Budget
+	return st.credit, chunkSize((budget.plan.Spare + budget.vacant()) / 8 / (s.mux.bulk.Len() + 1)), st.writeError()
+}
