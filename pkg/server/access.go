@@ -5,7 +5,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"runtime/debug"
 	"strings"
 
 	"culvert.dev/culvert/pkg/internal/door"
@@ -13,13 +12,6 @@ import (
 	"culvert.dev/culvert/pkg/internal/overview"
 	"culvert.dev/culvert/pkg/server/internal/sources"
 	"culvert.dev/culvert/pkg/server/internal/tokens"
-)
-
-const (
-	// memoryPerConnection is a little more than an idle connection at the HTTP door takes, with its stream.
-	memoryPerConnection = 48 << 10
-	// maxConnections holds where memory has no limit.
-	maxConnections = 1 << 18
 )
 
 // listed returns the ranges that the administrator gave for a port.
@@ -48,7 +40,8 @@ func (s *server) newCallers() *sources.Callers {
 	}
 	return sources.NewCallers(s.hosts, listed, sources.Limits{
 		Pending: s.maxPending, PendingPerSource: s.maxPendingPerSource,
-		Open: int(min(debug.SetMemoryLimit(-1)/memoryPerConnection, maxConnections)), OpenPerSource: s.maxConnectionsPerSource,
+		// An idle connection at the HTTP door has no stream, but costs about as much.
+		Open: s.places, OpenPerSource: s.maxConnectionsPerSource,
 		Targets: func() int {
 			targets := int(s.memberAgents.Load() / 2)
 			if view := s.cluster.Views.Get(); view != nil {

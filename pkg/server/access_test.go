@@ -106,3 +106,23 @@ func TestCallersLeaveStreamsForTheAPIServerAtEveryReplica(t *testing.T) {
 		return err == nil
 	})
 }
+
+func TestCallersLeaveMemoryForTheAPIServer(t *testing.T) {
+	r := newRig(t, "one")
+	r.linkAgent("a", r.replicas[0])
+	ask := func(source string) error { // Each takes 12 places.
+		_, err := r.tryRequest(r.replicas[0], door.Request{Door: door.PlainHTTP, Plain: true, Source: netip.MustParseAddrPort(source + ":1"), Host: "a", Port: kubeletPort})
+		return err
+	}
+	for range 3 {
+		if err := ask("10.1.0.1"); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for source, want := range map[string]string{"10.1.0.1": "10.1.0.1 has its share of the server's memory", "10.1.0.2": "kept for the apiserver"} {
+		if err := ask(source); err == nil || refusal.From(err).Reason != refusal.Limit || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s got %v, want %q", source, err, want)
+		}
+	}
+	r.open(r.replicas[0], "a", "a")
+}

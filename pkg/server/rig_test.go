@@ -40,8 +40,8 @@ import (
 
 const kubeletPort, exporterPort = 10250, 9100
 
-// sharedStreams gives a source 4 streams of a link, and all together 9.
-const sharedStreams = 12
+// These give a source 4 streams of a link and 36 places, and all together 9 and 42.
+const sharedStreams, sharedPlaces = 12, 48
 
 // rig joins replicas and agents over loopback with real TLS and no apiserver.
 type rig struct {
@@ -141,7 +141,7 @@ func (r *rig) startReplica(id string, listener net.Listener, api *fake.Clientset
 		},
 		Changed: func(_, node string, _ error) { guests.Announce(node) },
 	})
-	streams := shares.New(sharedStreams)
+	streams := shares.New(sharedStreams, sharedPlaces)
 	guests = replicas.NewHost(p.agents, nil, streams)
 	p.guests = guests
 	p.mesh = replicas.NewMesh(replicas.Options{

@@ -63,6 +63,7 @@ type server struct {
 	publishAPIServer func(context.Context)
 
 	budget *link.Budget
+	places int // of the budget
 	agents *agents.Registry
 	guests *replicas.Host
 	mesh   *replicas.Mesh
@@ -144,7 +145,8 @@ func (s *server) buildReporter(ctx context.Context) {
 }
 
 func (s *server) buildLinks(ctx context.Context) {
-	s.budget = s.memory.Plan(math.MaxInt).Budget()
+	plan := s.memory.Plan(math.MaxInt)
+	s.budget, s.places = plan.Budget(), plan.Places
 	s.agents = agents.NewRegistry(agents.Options{
 		Link:    link.Config{Budget: s.budget, MaxStreams: s.maxStreamsPerLink},
 		NodeUID: s.cluster.NodeUID,
@@ -159,7 +161,7 @@ func (s *server) buildLinks(ctx context.Context) {
 			s.reporter.Link(event, node, cause)
 		},
 	})
-	streams := shares.New(s.maxStreamsPerLink)
+	streams := shares.New(s.maxStreamsPerLink, s.places)
 	s.guests = replicas.NewHost(s.agents, s.budget, streams)
 	s.mesh = replicas.NewMesh(replicas.Options{
 		Endpoints:  s.client.DiscoveryV1().EndpointSlices(s.namespace),

@@ -8,19 +8,19 @@ type Counts[K comparable] struct {
 	taken map[K]int
 }
 
-// Quota is the most places that a key may hold.
+// Quota is the most places that a key may hold, and how many to take.
 type Quota[K comparable] struct {
-	Key  K
-	Most int
+	Key        K
+	Most, Take int
 }
 
-// Take takes a place in every quota, until leave is first called. If one is
+// Take takes places in every quota, until leave is first called. If one is
 // full it takes none, and returns a nil leave with that quota's index.
 func (c *Counts[K]) Take(quotas ...Quota[K]) (leave func(), full int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i, q := range quotas {
-		if c.taken[q.Key] >= q.Most {
+		if c.taken[q.Key]+q.Take > q.Most {
 			return nil, i
 		}
 	}
@@ -28,7 +28,7 @@ func (c *Counts[K]) Take(quotas ...Quota[K]) (leave func(), full int) {
 		c.taken = map[K]int{}
 	}
 	for _, q := range quotas {
-		c.taken[q.Key]++
+		c.taken[q.Key] += q.Take
 	}
 	return sync.OnceFunc(func() { c.leave(quotas) }), 0
 }
@@ -37,7 +37,7 @@ func (c *Counts[K]) leave(quotas []Quota[K]) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, q := range quotas {
-		if c.taken[q.Key]--; c.taken[q.Key] == 0 {
+		if c.taken[q.Key] -= q.Take; c.taken[q.Key] == 0 {
 			delete(c.taken, q.Key)
 		}
 	}

@@ -32,7 +32,7 @@ func (g *Gate) Enter(source netip.Addr) (leave func(), err error) {
 	if g == nil {
 		return func() {}, nil
 	}
-	leave, full := g.inside.Take(Quota[sourceKey]{sourceKey{source: source}, g.perSource}, Quota[sourceKey]{sourceKey{all: true}, g.total})
+	leave, full := g.inside.Take(Quota[sourceKey]{sourceKey{source: source}, g.perSource, 1}, Quota[sourceKey]{sourceKey{all: true}, g.total, 1})
 	switch {
 	case leave != nil:
 		return leave, nil

@@ -42,18 +42,6 @@ func (r *Router) admit(ctx context.Context, view *cluster.View, p *path) (err er
 	return nil
 }
 
-// takeShare counts p among the streams of a link, unless it may be the apiserver's.
-func (r *Router) takeShare(name string, p *path) error {
-	if p.request.Standing == door.OwnHost {
-		return nil
-	}
-	leave, err := r.options.Shares.Take(name, p.request.Source.Addr())
-	if err == nil {
-		p.leave = leave
-	}
-	return err
-}
-
 // linkTarget completes what p asks of an agent, or of the replica that holds its link.
 func (p *path) linkTarget(target link.Target, forwarded bool) link.Target {
 	target.Port = p.request.Port

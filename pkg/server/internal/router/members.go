@@ -69,7 +69,7 @@ func (r *Router) routeToMember(ctx context.Context, p *path) error {
 		}
 		return noAgent(target.Member)
 	}
-	if err := r.takeShare(shares.OfMember(target.Member), p); err != nil {
+	if err := p.takeShare(shares.OfMember(target.Member), 1); err != nil {
 		return memberRefusal(target.Member, err)
 	}
 	p.outcome, p.leg = report.Tunnelled, startDial(ctx, func(ctx context.Context) (io.ReadWriteCloser, error) {

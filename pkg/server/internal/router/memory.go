@@ -1,6 +1,7 @@
 package router
 
 import (
+	"culvert.dev/culvert/pkg/internal/door"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/link"
 )
@@ -14,10 +15,25 @@ const (
 )
 
 func (p *path) takePlaces(places int) error {
-	vacate, err := p.router.options.Budget.Admit(places)
+	if err := p.takeShare("", places); err != nil {
+		return refusal.New(refusal.Limit, "", "%v", err)
+	}
+	leave, err := p.router.options.Budget.Admit(places)
 	if err != nil {
 		return refusal.New(refusal.Limit, "", "the server's %v", err)
 	}
-	p.places = append(p.places, vacate)
+	p.held = append(p.held, leave)
 	return nil
+}
+
+// takeShare counts places, and a stream of the named link, against a caller that is not the apiserver.
+func (p *path) takeShare(name string, places int) error {
+	if p.request.Standing == door.OwnHost {
+		return nil
+	}
+	leave, err := p.router.options.Shares.Take(name, p.request.Source.Addr(), places)
+	if err == nil {
+		p.held = append(p.held, leave)
+	}
+	return err
 }

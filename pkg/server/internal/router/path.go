@@ -35,10 +35,9 @@ type path struct {
 	node    *route.Node // nil if the target is no node
 	member  string      // empty if it is no member
 	user    string      // whose token the caller showed
-	leave   func()      // gives back the caller's share of the link
 	leg     leg
 	target  io.ReadWriteCloser // set by Ready
-	places  []func()           // each gives back what takePlaces took
+	held    []func()           // each gives back places or a share
 
 	toNode, fromNode atomic.Int64
 	ready, aborted   atomic.Bool
@@ -140,9 +139,8 @@ func (p *path) refused(why *refusal.Error) {
 }
 
 func (p *path) end() {
-	p.leave()
-	for _, vacate := range p.places {
-		vacate()
+	for _, leave := range p.held {
+		leave()
 	}
 	record := report.Record{
 		Time:          p.began.UTC(),

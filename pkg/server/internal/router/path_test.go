@@ -136,7 +136,7 @@ func (l lateLeg) abort(string) {}
 func TestTheAuditLogCountsAWriteThatTheAnswerOvertook(t *testing.T) {
 	line := audited(t, func(r *Router) {
 		late := lateLeg{sent: make(chan struct{}), closed: make(chan struct{})}
-		p := &path{router: r, leg: late, leave: func() {}}
+		p := &path{router: r, leg: late}
 		go io.WriteString(p, "body")
 		<-late.sent
 		p.Close()

@@ -64,7 +64,7 @@ func New(options Options) *Router {
 
 // Open implements door.Router.
 func (r *Router) Open(ctx context.Context, request door.Request) (door.Path, error) {
-	p := &path{router: r, request: request, began: time.Now(), leave: func() {}}
+	p := &path{router: r, request: request, began: time.Now()}
 	view := r.options.View()
 	if err := r.route(ctx, view, p); err != nil {
 		why := refusal.From(err)
@@ -114,7 +114,7 @@ func (r *Router) start(ctx context.Context, decision route.Decision, p *path) (l
 	if session == nil {
 		return nil, "", r.unlinked(node)
 	}
-	if err := r.takeShare(node, p); err != nil {
+	if err := p.takeShare(node, 1); err != nil {
 		return nil, "", linkRefusal(node, err)
 	}
 	stream, err := session.Open(p.linkTarget(link.Target{Node: node}, replica != ""))

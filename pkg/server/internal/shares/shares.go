@@ -1,6 +1,6 @@
-// Package shares keeps one caller from using up a link's streams. Each source
-// may hold a third of them and all together three quarters, so the rest is always
-// there for the apiserver, whose host is not counted.
+// Package shares keeps one caller from using up a link's streams, or the places
+// in the server's budget. Each source may hold a part, and all together a larger
+// part, so the rest is always there for the apiserver, whose host is not counted.
 //
 // The replica that holds a link counts the streams of all replicas' callers.
 package shares
@@ -18,36 +18,46 @@ import (
 // sourceKey, in the metadata of a forwarded stream, gives the source that it counts for.
 const sourceKey = "source"
 
-// Shares counts streams by link and source.
+// Shares counts streams by link and source, and places by source.
 type Shares struct {
-	perSource, together int
-	open                inbound.Counts[key]
+	streams, places int
+	held            inbound.Counts[key]
 }
 
-// key has no source where it stands for all of them.
+// key has no link where it counts places, and no source where it stands for all.
 type key struct {
 	link   string
 	source netip.Addr
 }
 
-// New returns the shares of links that take so many streams.
-func New(streamsPerLink int) *Shares {
-	return &Shares{perSource: max(streamsPerLink/3, 1), together: max(streamsPerLink*3/4, 1)}
-}
+// New returns the shares of links that take so many streams, at a server with so many places.
+func New(streamsPerLink, places int) *Shares { return &Shares{streams: streamsPerLink, places: places} }
 
 // OfMember names a member's links, which are counted as one.
 func OfMember(member string) string { return members.LinkName(member, "") }
 
-// Take counts a stream to a node or member until leave is called. Its error is a *link.Error.
-func (s *Shares) Take(name string, source netip.Addr) (leave func(), err error) {
-	leave, full := s.open.Take(inbound.Quota[key]{Key: key{name, source}, Most: s.perSource}, inbound.Quota[key]{Key: key{link: name}, Most: s.together})
-	switch {
-	case leave != nil:
-		return leave, nil
-	case full == 0:
-		return nil, &link.Error{Code: link.CodeLimit, Message: fmt.Sprintf("%s has its share of %d", source, s.perSource)}
+// Take counts places, and a stream to the named node or member if there is one,
+// until leave is called. Its error is a *link.Error.
+func (s *Shares) Take(name string, source netip.Addr, places int) (leave func(), err error) {
+	// A scraper needs many places, but few streams to any one node.
+	quotas := []inbound.Quota[key]{{Key: key{source: source}, Most: s.places / 4 * 3, Take: places}, {Most: s.places / 8 * 7, Take: places}}
+	if name != "" {
+		quotas = append(quotas,
+			inbound.Quota[key]{Key: key{name, source}, Most: max(s.streams/3, 1), Take: 1},
+			inbound.Quota[key]{Key: key{link: name}, Most: max(s.streams*3/4, 1), Take: 1})
 	}
-	return nil, &link.Error{Code: link.CodeLimit, Message: fmt.Sprintf("%d are open, and the rest are kept for the apiserver", s.together)}
+	leave, i := s.held.Take(quotas...)
+	if leave != nil {
+		return leave, nil
+	}
+	full, what := quotas[i], "the server's memory; raise its limit"
+	if full.Key.link != "" {
+		what = fmt.Sprint(full.Most, " streams")
+	}
+	if full.Key.source.IsValid() {
+		return nil, &link.Error{Code: link.CodeLimit, Message: fmt.Sprintf("%s has its share of %s", source, what)}
+	}
+	return nil, &link.Error{Code: link.CodeLimit, Message: "the rest is kept for the apiserver, as others have their share of " + what}
 }
 
 // Forwarded marks a target for the replica that holds its link, to be counted there too.
@@ -70,6 +80,6 @@ func (s *Shares) TakeForwarded(marked link.Target) (target link.Target, leave fu
 	if member, ok := members.OfLink(name); ok {
 		name = OfMember(member)
 	}
-	leave, err = s.Take(name, source)
+	leave, err = s.Take(name, source, 2) // One for each link that it passes.
 	return target, leave, err
 }

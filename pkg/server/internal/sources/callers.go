@@ -67,10 +67,10 @@ func (c *Callers) EnterPending(source netip.Addr, standing door.Standing) (leave
 
 // Enter implements door.Callers.
 func (c *Callers) Enter(source netip.Addr, standing door.Standing) (leave func(), err error) {
-	quotas := []inbound.Quota[group]{{Key: group{own: standing == door.OwnHost}, Most: c.limits.Open}}
+	quotas := []inbound.Quota[group]{{Key: group{own: standing == door.OwnHost}, Most: c.limits.Open, Take: 1}}
 	if standing != door.OwnHost {
 		most := min(c.limits.OpenPerSource+connectionsPerTarget*c.limits.Targets(), c.limits.Open*3/4)
-		quotas = append(quotas, inbound.Quota[group]{Key: group{source: source}, Most: most})
+		quotas = append(quotas, inbound.Quota[group]{Key: group{source: source}, Most: most, Take: 1})
 	}
 	leave, full := c.open.Take(quotas...)
 	switch {
