@@ -30,7 +30,8 @@ func PodRoutes() (ranges []netip.Prefix, err error) {
 	}
 	for _, f := range families() {
 		err := netlink.RouteListFilteredIter(int(f.number), &netlink.Route{}, 0, func(route netlink.Route) bool {
-			if to := destination(route); devices[route.LinkIndex] && route.Type == unix.RTN_UNICAST && to.Bits() > 0 && to.Addr().IsGlobalUnicast() {
+			to := destination(route)
+			if (devices[route.LinkIndex] && route.Type == unix.RTN_UNICAST || isCalicoBlock(route)) && to.Bits() > 0 && to.Addr().IsGlobalUnicast() {
 				ranges = append(ranges, to)
 			}
 			return true
@@ -41,4 +42,12 @@ func PodRoutes() (ranges []netip.Prefix, err error) {
 	}
 	slices.SortFunc(ranges, netip.Prefix.Compare)
 	return ranges, nil
+}
+
+// isCalicoBlock knows the routes that Calico sends through the host's own interface
+// within a subnet. Their size tells them from a site's network that BGP announces.
+func isCalicoBlock(route netlink.Route) bool {
+	const felix, blockBits = 80, 6
+	to := destination(route)
+	return (route.Protocol == unix.RTPROT_BIRD || route.Protocol == felix) && to.Addr().BitLen()-to.Bits() == blockBits
 }

@@ -180,8 +180,10 @@ func TestPodRoutes(t *testing.T) {
 		for route, device := range map[string]string{"10.32.1.0/26": "vxlan.calico", "fd00:32::/122": "vxlan.calico", "default metric 9": "vxlan.calico", "192.168.0.0/16": "wg0"} {
 			n.run("ip route add %s dev %s", route, device)
 		}
+		n.run("ip route add 10.32.2.0/26 via %s proto bird", n.router)
+		n.run("ip route add 172.16.0.0/24 via %s proto bird", n.router)
 		n.sync(n.edge)
-		if got, err := PodRoutes(); fmt.Sprint(got, err) != "[10.32.1.0/26 fd00:32::/122] <nil>" {
+		if got, err := PodRoutes(); fmt.Sprint(got, err) != "[10.32.1.0/26 10.32.2.0/26 fd00:32::/122] <nil>" {
 			t.Errorf("got %v, %v", got, err)
 		}
 	})
