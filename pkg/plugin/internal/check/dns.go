@@ -139,12 +139,12 @@ func (f *facts) judgeShadows(v *verdict, resolving []apiserver.Settings) {
 
 	for _, node := range slices.Sorted(maps.Keys(shadows)) {
 		// With its settings unseen, the apiserver may well dial by address.
-		err := f.requests[node]
+		err, tried := f.requests[node]
 		if failing := err != nil && !fromCulvert(err) && classify(err) != lookupFailed; f.isEdge(node) && f.inScope(node) && (failing || len(resolving) > 0) {
 			// A request that works may have gone to another machine, unless the address is the node's alone.
 			address, _ := netip.ParseAddr(shadows[node].address)
 			own := slices.Equal(f.table.Claimants(address), []*route.Node{f.table.Node(node)})
-			v.warnUnless(failing || !own, v.fail)("ShadowedName", node, shadows[node].source+", which wins over Culvert's DNS", shadows[node].fix)
+			v.warnUnless(failing || tried && err == nil && !own, v.fail)("ShadowedName", node, shadows[node].source+", which wins over Culvert's DNS", shadows[node].fix)
 		}
 	}
 }
