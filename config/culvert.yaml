@@ -283,7 +283,7 @@ rules:
     resources: [events]
     verbs: [create, update]
 ---
-# The server creates objects by server-side apply, so "create" can be held to their names.
+# The server creates objects by server-side apply or PUT, so "create" can be held to their names.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -302,7 +302,7 @@ rules:
     resources: [configmaps]
     resourceNames: [culvert-info, culvert-apiserver, culvert-nodes]
     verbs: [get, list, watch, create, patch]
-  # Adds the listed ports.
+  # Adds the listed ports. An admission policy holds it to that.
   - apiGroups: [""]
     resources: [services]
     resourceNames: [culvert]
@@ -318,10 +318,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [culvert-leader]
-    verbs: [get, update]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [create]
+    verbs: [get, create, update]
   # Learns whether a successor will take over its iptables rules.
   - apiGroups: [apps]
     resources: [daemonsets]
@@ -918,6 +915,62 @@ spec:
       message: Culvert's server may change nothing of a Node but its condition CulvertConnected
       reason: Forbidden
 ---
+# Holds the server's writes to what it uses them for, where RBAC cannot.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: culvert-server-writes
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: server
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: In, values: ["culvert-system","default"]}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [services, secrets, events]
+        operations: [CREATE, UPDATE]
+        scope: Namespaced
+      - apiGroups: [certificates.k8s.io]
+        apiVersions: [v1]
+        resources: [certificatesigningrequests]
+        operations: [CREATE, DELETE]
+        scope: Cluster
+  matchConditions:
+    - name: by-the-server
+      expression: request.userInfo.username == 'system:serviceaccount:culvert-system:culvert-server'
+  variables:
+    - {name: kind, expression: request.kind.kind}
+    - {name: after, expression: dyn(object)}
+    - {name: before, expression: dyn(oldObject)}
+    - name: versions
+      expression: "[variables.before, variables.after].filter(v, v != null)"
+    - name: sameMetadata
+      expression: >-
+        ['labels', 'annotations', 'finalizers', 'ownerReferences'].all(field,
+          variables.after.metadata[?field] == variables.before.metadata[?field])
+  validations:
+    - expression: >-
+        variables.kind != 'Service' || variables.sameMetadata && variables.versions.all(v,
+          v.spec.all(field, field == 'ports' || variables.after.spec[?field] == variables.before.spec[?field]))
+      message: Culvert's server may change nothing of its Service but the ports
+      reason: Forbidden
+    - expression: variables.kind != 'Secret' || variables.after.type == 'kubernetes.io/tls'
+      message: Culvert's server may write no Secret but one of type kubernetes.io/tls, for its CA
+      reason: Forbidden
+    - expression: variables.kind != 'Event' || variables.versions.all(v, v.?source.?component.orValue('') == 'culvert-server')
+      message: Culvert's server may write no Events but its own
+      reason: Forbidden
+    - expression: variables.kind != 'CertificateSigningRequest' || variables.versions.all(v, v.spec.signerName.startsWith('culvert.dev/'))
+      message: Culvert's server may file and delete requests only for Culvert's signers
+      reason: Forbidden
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -949,4 +1002,15 @@ metadata:
     app.kubernetes.io/component: server
 spec:
   policyName: culvert-node-condition
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: culvert-server-writes
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: server
+spec:
+  policyName: culvert-server-writes
   validationActions: [Deny]

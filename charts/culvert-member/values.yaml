@@ -15,7 +15,7 @@ hub:
 
 # Needed only to join, and to join again after the certificate has expired.
 join:
-  # The token that the hub made for this name.
+  # The token that the hub made for this name. It is good for one certificate.
   token: ""
   # Without it: a Secret of yours in the release's namespace, with the key "token".
   existingSecret: ""

@@ -29,7 +29,7 @@ server:
   # For a Deployment only. Each replica needs a node of its own.
   replicas: 1
   # Empty: the control-plane nodes. A Deployment needs it set. The server can
-  # read the CA's key, so use a label that a kubelet cannot give its own node,
+  # read the CA's key, so one label must be out of a kubelet's reach,
   # such as one under node-restriction.kubernetes.io/.
   nodeSelector: {}
   # Empty: a DaemonSet tolerates every taint, a Deployment none.
@@ -253,10 +253,11 @@ limits:
   csrsPerNodePerMinute: 10
 
 # Keeps the condition CulvertConnected on edge nodes, for which the server may patch nodes/status.
+# auto: only where an admission policy holds it to that condition. Also true or false.
 nodeCondition:
-  enabled: true
+  enabled: auto
 
 # On Kubernetes 1.30 and later, refuses mirror pods that would join Culvert's Services,
-# an agent's Event about another node, and the server's changing more of a Node than its condition.
+# an agent's Event about another node, and the server's writing more than it needs to.
 admissionPolicy:
   enabled: true

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/client-go/util/cert"
 
 	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/uplink"
@@ -28,7 +29,7 @@ func (p *plugin) clusterCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(command *cobra.Command, _ []string) error { return command.Help() },
 	}
-	command.AddCommand(p.clusterAddCommand(), p.clusterTokenCommand(), p.clusterRemoveCommand(), p.clusterKubeconfigCommand(), p.clusterProxyCommand())
+	command.AddCommand(p.clusterAddCommand(), p.clusterTokenCommand(), p.clusterTrustCommand(), p.clusterRemoveCommand(), p.clusterKubeconfigCommand(), p.clusterProxyCommand())
 	return command
 }
 
@@ -47,6 +48,7 @@ func (p *plugin) clusterAddCommand() *cobra.Command {
 	invitation := addInvitationFlags(command)
 	labels := labelSet{}
 	command.Flags().VarP(labels, "labels", "l", "Labels for the MemberCluster, such as region=north,tier=edge")
+	self := command.Flags().Bool("self", false, "Let the hub itself join under this name")
 	command.RunE = func(command *cobra.Command, args []string) error {
 		if err := errors.Join(checkInvitation(invitation), validation.ValidateLabels(labels, field.NewPath("--labels")).ToAggregate()); err != nil {
 			return err
@@ -55,7 +57,7 @@ func (p *plugin) clusterAddCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return member.Add(command.Context(), labels, *invitation)
+		return member.Add(command.Context(), labels, *self, *invitation)
 	}
 	return command
 }
@@ -79,6 +81,32 @@ func (p *plugin) clusterTokenCommand() *cobra.Command {
 			return err
 		}
 		return member.Token(command.Context(), *invitation)
+	}
+	return command
+}
+
+func (p *plugin) clusterTrustCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "trust NAME --ca-file FILE",
+		Short: "Replace the CA that is pinned for a member's apiserver",
+		Long: `Replace the CA that is pinned for a member's apiserver. Nobody can change a pin, so this deletes the
+MemberCluster and creates it again. The member keeps its certificate, and links again by itself.`,
+		Example: `  # While the member rotates its CA, the file holds both
+  kubectl culvert cluster trust shop-1 --ca-file ca.crt`,
+		Args:              cobra.ExactArgs(1),
+		ValidArgsFunction: p.completeMembers,
+	}
+	file := command.Flags().String("ca-file", "", "The member's CAs in PEM, from its own administrator (required)")
+	command.RunE = func(command *cobra.Command, args []string) error {
+		cas, err := cert.CertsFromFile(*file)
+		if err != nil {
+			return fmt.Errorf("--ca-file must name the member's CA, in PEM: %w", err)
+		}
+		member, err := p.member(command, args[0], false)
+		if err != nil {
+			return err
+		}
+		return member.Trust(command.Context(), cas)
 	}
 	return command
 }

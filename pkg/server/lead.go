@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 
+	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/pki/authority"
 	"culvert.dev/culvert/pkg/server/internal/leader"
 )
@@ -46,7 +47,7 @@ func (s *server) buildLeader() error {
 	publisher := &leader.Publisher{Core: s.client.CoreV1(), Namespace: s.namespace, Views: &s.cluster.Views}
 	s.publishAPIServer = publisher.APIServer(join)
 	s.election = &leader.Election{
-		Leases:    s.client.CoordinationV1(),
+		Leases:    kube.NamedLeases{LeasesGetter: s.client.CoordinationV1()},
 		Namespace: s.namespace,
 		Identity:  s.nodeName + "_" + hostname,
 		Duties: []func(context.Context){

@@ -42,11 +42,14 @@ func (s *server) buildHub() error {
 	if err != nil {
 		return err
 	}
-	roster := hub.NewRoster(clusters, s.client.CoreV1(), s.namespace)
+	roster := hub.NewRoster(clusters)
 	s.hub = hubParts{
 		roster: roster,
-		uid:    roster.UID,
-		desk:   &hub.Desk{Roster: roster, Clusters: clusters, CSRs: filing.CertificatesV1().CertificateSigningRequests(), Credentials: s.holder, Info: s.info.Get},
+		uid:    roster.ID,
+		desk: &hub.Desk{
+			Roster: roster, Clusters: clusters, Credentials: s.holder, Info: s.info.Get,
+			CSRs: filing.CertificatesV1().CertificateSigningRequests(), Namespaces: filing.CoreV1().Namespaces(),
+		},
 		statuses: &hub.Statuses{
 			Roster:   roster,
 			Clusters: clusters,
@@ -55,13 +58,13 @@ func (s *server) buildHub() error {
 		},
 		links: &agents.Members{
 			Ready:    roster.Ready,
-			UID:      roster.UID,
+			UID:      roster.JoinedID,
 			Reported: func(name string) { s.guests.Announce(name) },
 			Stalled:  func(name string, session *link.Session) { s.router.FailOver(name, session) },
 		},
 		routes: &router.Members{
 			Ready: roster.Ready,
-			UID:   roster.UID,
+			UID:   roster.ID,
 			Links: func(member string) []string { return append(s.agents.OfMember(member), s.mesh.OfMember(member)...) },
 		},
 	}

@@ -47,6 +47,8 @@ func TestAgentHasOnlyTheAccessItNeeds(t *testing.T) {
 // Nothing here lets the server exec, read another Secret, or change which ports agents dial.
 func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 	want(t, "grants", grants(t, render(t, ""), "culvert-server"), []string{
+		"cluster: create tokenreviews",
+		"cluster: create subjectaccessreviews",
 		"cluster: list,watch nodes,services",
 		"cluster: patch nodes/status",
 		"cluster: create,get,list,watch certificatesigningrequests",
@@ -57,8 +59,7 @@ func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 		"culvert-system: patch services culvert",
 		"culvert-system: list,watch endpointslices",
 		"culvert-system: get pods",
-		"culvert-system: get,update leases culvert-leader",
-		"culvert-system: create leases",
+		"culvert-system: get,create,update leases culvert-leader",
 		"culvert-system: get,list,watch daemonsets culvert-server",
 		"default: create,patch events",
 		"kube-public: get configmaps cluster-info",
@@ -75,6 +76,20 @@ func TestWithoutTheConditionTheServerWritesNoNode(t *testing.T) {
 	nodes := slices.DeleteFunc(grants(t, render(t, "nodeCondition: {enabled: false}"), "culvert-server"),
 		func(line string) bool { return !strings.Contains(line, "nodes/") })
 	want(t, "grants", len(nodes), 0)
+}
+
+func TestWithoutPoliciesTheServerPatchesOnlyWhatIsAskedFor(t *testing.T) {
+	const node, service = "cluster: patch nodes/status", "culvert-system: patch services culvert"
+	for values, wanted := range map[string][]string{
+		"":                               {},
+		"ports: {connect: 22}":           {},
+		"ports: {https: 9443}":           {service},
+		"nodeCondition: {enabled: true}": {node},
+	} {
+		r := render(t, values, "--kube-version=1.29.0")
+		want(t, values, slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool { return line != node && line != service }), wanted)
+		want(t, values+" flag", flags(r.container(t, "culvert-server").Args)["node-condition"], fmt.Sprint(slices.Contains(wanted, node)))
+	}
 }
 
 func TestUsersOwnCAIsReadOnly(t *testing.T) {

@@ -94,18 +94,20 @@ func TestOnARealAPIServer(t *testing.T) {
 			return nil
 		}), nil)
 	})
-	t.Run("stores a MemberCluster, and keeps it while members are off", func(t *testing.T) {
+	t.Run("stores a MemberCluster, and does not turn members off under it", func(t *testing.T) {
 		if err := install(t, "culvert", metav1.NamespaceSystem, hub); err != nil {
 			t.Fatal(err)
 		}
 		testStoredMemberCluster(t, l)
-		if err := install(t, "culvert", metav1.NamespaceSystem, ""); err != nil {
+		if err := install(t, "culvert", metav1.NamespaceSystem, ""); err == nil || !strings.Contains(err.Error(), "cut off member shop-1") {
+			t.Errorf("got %v, want a refusal", err)
+		}
+		if _, err := lab.Output(l.Kubectl(t.Context(), "delete", "membercluster", "shop-1")); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := lab.Output(l.Kubectl(t.Context(), "get", "membercluster", "shop-1")); err != nil {
-			t.Fatal(err)
-		}
+		want(t, "without members", install(t, "culvert", metav1.NamespaceSystem, ""), nil)
 	})
+	t.Run("holds the server's writes to their purpose", func(t *testing.T) { testServerWrites(t, l) })
 	t.Run("refuses a second release", func(t *testing.T) {
 		for name, namespace := range map[string]string{"other": metav1.NamespaceSystem, "culvert": "elsewhere"} {
 			if err := install(t, name, namespace, ""); err == nil || !strings.Contains(err.Error(), "ownership") {
@@ -114,6 +116,7 @@ func TestOnARealAPIServer(t *testing.T) {
 		}
 	})
 	t.Run("keeps mirror pods out of the Services", func(t *testing.T) { testMirrorPods(t, l) })
+	t.Run("refuses the selectors that a kubelet can meet", func(t *testing.T) { testSelectorsOfTheServer(t, l) })
 	t.Run("takes the plain manifests", func(t *testing.T) {
 		for _, cmd := range []*exec.Cmd{
 			l.Helm(t.Context(), "uninstall", "culvert", "--namespace", metav1.NamespaceSystem),

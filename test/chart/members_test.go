@@ -56,12 +56,12 @@ func TestWhatMembersAddToTheHub(t *testing.T) {
 	plain, r := render(t, ""), renderHub(t)
 	before := grants(t, plain, "culvert-server")
 	want(t, "further grants", slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool { return slices.Contains(before, line) }), []string{
-		"cluster: get,list,watch memberclusters",
+		"cluster: get,list,watch,patch memberclusters",
 		"cluster: patch memberclusters/status",
+		"cluster: get namespaces kube-system",
 		"cluster: approve,sign signers culvert.dev/member",
-		"culvert-system: list,watch secrets",
 	})
-	want(t, "Service culvert", services(r)["culvert"], "kubelet=10250/TCP>10263 members=10292/TCP>10292")
+	want(t, "Service culvert", services(r)["culvert"], "kubelet=10250/TCP>10263 proxy=10293/TCP>10293 members=10292/TCP>10292")
 	want(t, "the exposed Service", services(r)["culvert-link"], services(plain)["culvert-link"])
 	want(t, "the nodes' agent", r.pod(t, "culvert-agent"), plain.pod(t, "culvert-agent"))
 	wantRefused(t, hub+"\nports: {http: [10292]}", "server.listen.members", "ports.http")
@@ -79,6 +79,7 @@ func TestAMembersAgentHasOnlyTheAccessItNeeds(t *testing.T) {
 	want(t, "host network", r.pod(t, "culvert-member").HostNetwork, false)
 	want(t, "replicas", *get[*appsv1.Deployment](t, r, "culvert-member").Spec.Replicas, 2)
 	want(t, "data that an upgrade would put back", len(get[*corev1.Secret](t, r, "culvert-member").Data), 0)
+	want(t, "after an uninstall", get[*corev1.Secret](t, r, "culvert-member").Annotations["helm.sh/resource-policy"], "keep")
 }
 
 func TestAMembersTokenIsOnlyInASecret(t *testing.T) {
@@ -119,23 +120,37 @@ func TestBothChartsAreOfOneRelease(t *testing.T) {
 }
 
 // testStoredMemberCluster needs the chart installed with members on. The schema
-// must keep every field of format 1, or an upgrade would drop the members' pins.
+// must keep every field of each format, or an upgrade would drop the members' pins.
 func testStoredMemberCluster(t *testing.T, l *lab.Lab) {
-	const fixture = root + "/pkg/internal/members/testdata/format-1/membercluster.yaml"
-	dependOn(t, fixture)
-	if err := lab.Await(t.Context(), "the resource", func(ctx context.Context) error {
-		_, err := lab.Output(l.Kubectl(ctx, "apply", "--validate=strict", "--filename", fixture))
-		return err
-	}); err != nil {
-		t.Fatal(err)
+	refuse := func(patch, refusal string) attempt {
+		return attempt{"patch membercluster shop-1 --type=merge " + patch, "", refusal}
 	}
-	stored, err := lab.Output(l.Kubectl(t.Context(), "patch", "membercluster", "shop-1", "--subresource=status", "--type=merge", "--patch-file", fixture, "-o", "yaml"))
-	if err != nil {
-		t.Fatal(err)
+	for _, format := range []string{"format-1", "format-2"} {
+		fixture := root + "/pkg/internal/members/testdata/" + format + "/membercluster.yaml"
+		dependOn(t, fixture)
+		if err := lab.Await(t.Context(), "the resource", func(ctx context.Context) error {
+			_, err := lab.Output(l.Kubectl(ctx, "apply", "--validate=strict", "--filename", fixture))
+			return err
+		}); err != nil {
+			t.Fatal(err)
+		}
+		stored, err := lab.Output(l.Kubectl(t.Context(), "patch", "membercluster", "shop-1", "--subresource=status", "--type=merge", "--patch-file", fixture, "-o", "yaml"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		_, wanted, _ := strings.Cut(string(read(t, fixture)), "  name: shop-1\n")
+		want(t, format+" is kept whole", stored[max(0, len(stored)-len(wanted)):], wanted)
+		// The schema holds even an administrator to these.
+		wantWrites(t, l, "",
+			refuse(`--subresource=status -p {"status":{"certificateAuthority":"other"}}`, "cannot change"),
+			refuse(`--subresource=status -p {"status":null}`, "cannot change"),
+			refuse(`-p {"spec":{"clusterID":"other","certificateAuthority":"other"}}`, "cannot differ"))
 	}
-	_, got, _ := strings.Cut(stored, "\nstatus:\n")
-	_, wanted, _ := strings.Cut(string(read(t, fixture)), "\nstatus:\n")
-	want(t, "status", got, wanted)
+	wantWrites(t, l, "", refuse(`-p {"spec":null}`, "cannot change"), refuse(`-p {"spec":{"id":"other"}}`, "cannot change"),
+		refuse(`-p {"spec":{"token":{"expires":"2030-01-31t12:00:00z"}}}`, "spec.token.expires"))
+	const onlyJoins = "may only record who has joined"
+	wantWrites(t, l, serverAccount, refuse(`-p {"spec":{"usedTokens":[]}}`, ""), refuse(`-p {"spec":{"self":false}}`, onlyJoins),
+		refuse(`-p {"spec":{"token":null}}`, onlyJoins), refuse(`-p {"metadata":{"labels":{"region":"south"}}}`, onlyJoins))
 
 	dotted := l.Kubectl(t.Context(), "create", "--filename=-")
 	dotted.Stdin = strings.NewReader("apiVersion: culvert.dev/v1alpha1\nkind: MemberCluster\nmetadata: {name: shop.example}")

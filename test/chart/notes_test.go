@@ -20,7 +20,7 @@ func notes(t *testing.T, values string) string {
 }
 
 func TestNotesGiveTheNextSteps(t *testing.T) {
-	const warning, verify = "WARNING: a kubelet may be able", "--kubelet-certificate-authority"
+	const verify = "--kubelet-certificate-authority"
 	for _, tc := range []struct{ values, has, lacks string }{
 		{"", "kubectl label node NODE openyurt.io/is-edge-worker=true", "WARNING"},
 		{"", "nothing but the apiserver's port", verify},
@@ -28,13 +28,12 @@ func TestNotesGiveTheNextSteps(t *testing.T) {
 		{"link: {viaAPIServer: never}", "link port", "nothing but"},
 		{everything, "kubectl certificate approve", "kubectl label node"},
 		{everything, "exclude-from-external-load-balancers", "image loaded"},
-		{"egress: {enabled: true}", "must exempt namespace edge", warning},
+		{"egress: {enabled: true}", "must exempt namespace edge", "certificate approve"},
 		{"edgeSelector: [a=b, c]", `match "a=b" or "c" are`, "must exempt"},
 		{"dns: {enabled: false}", "by address", "dnsConfig"},
 		{"dns: {answer: 192.0.2.1}", verify, "certificate approve"},
 		{"intercept: {enabled: false}", verify, "by address"},
-		{deployment, verify, warning},
-		{"server: {nodeSelector: {pool: cloud}}", warning, "Interception is off"},
+		{deployment, verify, "WARNING"},
 	} {
 		if text := notes(t, tc.values); !strings.Contains(text, tc.has) || strings.Contains(text, tc.lacks) {
 			t.Errorf("want %q and no %q in:\n%s", tc.has, tc.lacks, text)

@@ -47,9 +47,9 @@ func TestOnlyWhatTheClusterSupportsIsRendered(t *testing.T) {
 		addresses    string
 	}{
 		"1.27.0":          {0, nil, "status.podIPs"},
-		"1.30.0-eks-1234": {3, nil, "status.hostIPs"},
-		"1.33.9":          {3, nil, "status.hostIPs"},
-		"1.34.3+k3s1":     {3, new("PreferSameNode"), "status.hostIPs"},
+		"1.30.0-eks-1234": {4, nil, "status.hostIPs"},
+		"1.33.9":          {4, nil, "status.hostIPs"},
+		"1.34.3+k3s1":     {4, new("PreferSameNode"), "status.hostIPs"},
 	} {
 		t.Run(version, func(t *testing.T) {
 			r := render(t, "", "--kube-version="+version)

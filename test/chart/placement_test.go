@@ -96,6 +96,13 @@ func TestAgentsRunOnEdgeNodesAndServersNeverDo(t *testing.T) {
 	}
 }
 
+// testSelectorsOfTheServer tries each kind of label on a real apiserver.
+func TestTheServerNeedsOneLabelThatNoKubeletCanSet(t *testing.T) {
+	wantRefused(t, "server: {nodeSelector: {pool: cloud, kubernetes.io/hostname: a}}", "server.nodeSelector", "node-restriction.kubernetes.io/cloud")
+	pod := render(t, `server: {nodeSelector: {pool: cloud, `+controlPlane+`: ""}}`).pod(t, "culvert-server")
+	want(t, "on a node that labelled itself", schedules(t, pod, labels.Set{"pool": "cloud"}), false)
+}
+
 func TestNoAgentPodBesideAnExternalAgent(t *testing.T) {
 	agent := render(t, "{edgeSelector: edge, agent: {allowExternal: true}}").pod(t, "culvert-agent")
 	want(t, "ordinary node", schedules(t, agent, labels.Set{"edge": ""}), true)

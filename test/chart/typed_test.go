@@ -38,8 +38,8 @@ func TestValuesAsTypedEqualCleanOnes(t *testing.T) {
 		`{server: {address: [" WSS://10.0.0.10/Link/", null]}, agent: {apiServer: "HTTPS://Api:6443 "}}`: `{server: {address: "wss://10.0.0.10/Link/"}, agent: {apiServer: "https://Api:6443"}}`,
 		`{server: {kind: daemonset, service: {type: "nodeport "}}, link: {viaAPIServer: Never}}`:         `{server: {service: {type: NodePort}}, link: {viaAPIServer: never}}`,
 		`{edgeSelector: " a=b ", image: {registry: "example.com ", tag: " v2"}}`:                         `{edgeSelector: a=b, image: {registry: example.com, tag: v2}}`,
-		`server: {nodeSelector: {cloud: true}, podAnnotations: {size: 10000000}}`:                        `server: {nodeSelector: {cloud: "true"}, podAnnotations: {size: "10000000"}}`,
-		`{server: {nodeSelector: {cloud: }}, link: {viaAPIServer: off}}`:                                 `{server: {nodeSelector: {cloud: ""}}, link: {viaAPIServer: never}}`,
+		`server: {nodeSelector: {k8s.io/cloud: true}, podAnnotations: {size: 10000000}}`:                 `server: {nodeSelector: {k8s.io/cloud: "true"}, podAnnotations: {size: "10000000"}}`,
+		`{server: {nodeSelector: {k8s.io/cloud: }}, link: {viaAPIServer: off}}`:                          `{server: {nodeSelector: {k8s.io/cloud: ""}}, link: {viaAPIServer: never}}`,
 		`certificates: {lifetime: 7d}`: `certificates: {lifetime: 168h}`,
 	} {
 		wantSame(t, chartDir, typed, clean)

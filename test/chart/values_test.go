@@ -164,7 +164,7 @@ func TestFreeTextStaysText(t *testing.T) {
 server:
   address: "wss://example.com/$(NODE_NAME)"
   extraArgs: [TEXT]
-  nodeSelector: {a: TEXT}
+  nodeSelector: {k8s.io/a: TEXT}
   tolerations: [{key: TEXT}]
   service: {annotations: {a: TEXT}}
   podAnnotations: {a: TEXT}
@@ -177,7 +177,7 @@ agent:
 	want(t, "server's argument", server.Args[len(server.Args)-1], hostile)
 	want(t, "agent's argument", agent.Args[len(agent.Args)-1], hostile)
 	want(t, "variable", agent.Env[len(agent.Env)-1].Value, hostile)
-	want(t, "node selector", r.pod(t, "culvert-server").NodeSelector["a"], hostile)
+	want(t, "node selector", r.pod(t, "culvert-server").NodeSelector["k8s.io/a"], hostile)
 	want(t, "toleration", r.pod(t, "culvert-server").Tolerations[0].Key, hostile)
 	want(t, "pod's annotation", get[*appsv1.DaemonSet](t, r, "culvert-server").Spec.Template.Annotations["a"], hostile)
 	want(t, "annotation", get[*corev1.Service](t, r, "culvert-link").Annotations["a"], hostile)

@@ -120,7 +120,7 @@ func (s *shop) testCredentials(t *testing.T) {
 	secrets, err := cluster.Client.CoreV1().Secrets("").List(t.Context(), metav1.ListOptions{FieldSelector: "type!=helm.sh/release.v1"})
 	check(t, err)
 	for _, secret := range secrets.Items {
-		if secret.Name != "culvert-ca" && secret.Name != "culvert-join-"+shopName && secret.Namespace == lab.Namespace {
+		if secret.Name != "culvert-ca" && secret.Namespace == lab.Namespace {
 			t.Errorf("the hub has gained Secret %s", secret.Name)
 		}
 	}

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"context"
+	"crypto/sha256"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -37,6 +38,9 @@ func TestLongMembers(t *testing.T) {
 	t.Run("a laptop", s.testLaptop)
 	t.Run("only what is listed", s.testReach)
 	t.Run("another cluster", s.testAnotherCluster)
+	t.Run("wrong values, rolled back", s.testMistakes)
+	t.Run("the hub is restored", s.testRestore)
+	t.Run("a new CA", s.testNewCA)
 	t.Run("one agent dies", s.testOneAgentDies)
 	t.Run("both agents die", s.testBothAgentsDie)
 	t.Run("its apiserver stops", s.testAPIServerStops)
@@ -62,6 +66,10 @@ func startShop(t *testing.T) *shop {
 		return s.Remove(ctx)
 	})
 	upgradeNoWait(t, "--set", "members.enabled=true,certificates.approval=manual")
+	undo(t, func(ctx context.Context) error { // The chart refuses to turn members off before that.
+		_, err := lab.Output(cluster.Kubectl(ctx, "delete", "memberclusters", "--all"))
+		return err
+	})
 	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
 	approveUntil(t, serverSigner, func() error {
 		return errors.Join(checkLinked(t.Context()), checkPublished(t.Context(), linkAddresses(linkPort, lab.Cloud1, lab.Cloud2)))
@@ -164,21 +172,21 @@ func (s *shop) testAnotherCluster(t *testing.T) {
 	const other, token = "other", "a-token-that-came-from-git-0123456789"
 	undo(t, func(ctx context.Context) error {
 		_, err := lab.Output(cluster.Command(ctx, "sh", "-c", "helm uninstall culvert-member -n culvert-member --ignore-not-found && "+
-			"kubectl delete namespace culvert-member --wait=false --ignore-not-found && kubectl -n culvert-system delete secret culvert-join-other --ignore-not-found"))
+			"kubectl delete namespace culvert-member --wait=false --ignore-not-found"))
 		return err
 	})
 	runPrinted(t, cluster.Command, clusterCommand(t, "token", shopName), `--set 'replicas=1,nodeSelector.kubernetes\.io/hostname=cloud-2'`)
 	awaitMemberLog(t, cluster.Client, "the name "+shopName+" is taken by a cluster with another ID or CA")
 
 	kubectl(t, "apply", "--filename", saved(t, fmt.Sprintf(`---
-{apiVersion: culvert.dev/v1alpha1, kind: MemberCluster, metadata: {name: %s}}
+{apiVersion: culvert.dev/v1alpha1, kind: MemberCluster, metadata: {name: %s}, spec: {token: {sha256: "%x", expires: "2100-01-01T00:00:00Z"}}}
 ---
-{apiVersion: v1, kind: Secret, type: culvert.dev/join-token, metadata: {name: culvert-join-%[1]s, namespace: %s}, stringData: {token: %s}}
----
-{apiVersion: v1, kind: Secret, metadata: {name: from-git, namespace: %s}, stringData: {token: %[3]s}}
-`, other, lab.Namespace, token, memberNamespace)))
+{apiVersion: v1, kind: Secret, metadata: {name: from-git, namespace: %s}, stringData: {token: %s}}
+`, other, sha256.Sum256([]byte(token)), memberNamespace, token)))
 	runPrinted(t, cluster.Command, "helm upgrade culvert-member charts/culvert-member -n culvert-member --reset-then-reuse-values",
 		"--set name=other,join.token=,join.existingSecret=from-git")
+	awaitMemberLog(t, cluster.Client, "this cluster is the hub itself")
+	kubectl(t, "patch", "membercluster", other, "--type=merge", "--patch", `{"spec": {"self": true}}`)
 	approveUntil(t, memberSigner, memberIs(t, other, "1 True/Linked True/Ready"))
 	check(t, contains(kubectl(t, s.through("get", "nodes", "-o", "name")...), "node/"+shopNode))
 
@@ -317,7 +325,7 @@ func (s *shop) testBothAgentsDie(t *testing.T) {
 	check(t, errors.Join(failsWith(err), contains(out, "FAIL  members", "member "+shopName+": no agent of the member is linked")))
 
 	// New pods need neither a token nor a person, and find the old sessions still waiting to be resumed.
-	kubectl(t, "--namespace", lab.Namespace, "delete", "secret", "culvert-join-"+shopName)
+	kubectl(t, "patch", "membercluster", shopName, "--type=merge", "--patch", `{"spec": {"token": null}}`)
 	s.admin(t, "--namespace", memberNamespace, "delete", "pods", "--all", "--force", "--wait=false")
 	for _, pid := range pids {
 		syscall.Kill(pid, syscall.SIGKILL) // The kubelet may have been first.
@@ -360,7 +368,6 @@ func (s *shop) testOutage(t *testing.T) {
 }
 
 func (s *shop) testRenewalAndRemoval(t *testing.T) {
-	kubectl(t, "--namespace", lab.Namespace, "delete", "secret", "culvert-join-"+shopName, "--ignore-not-found")
 	first := s.certificate(t).Leaf
 	// A shorter lifetime makes holders renew within a quarter of it.
 	check(t, cluster.ApplyChart(t.Context(), "--set", "members.enabled=true,certificates.lifetime=1m"))

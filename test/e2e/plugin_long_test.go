@@ -141,7 +141,7 @@ func plantInstallationFaults(t *testing.T) {
 	kubectl(t, "wait", "--for=delete", "pods", "--namespace", lab.Namespace, "--timeout=1m",
 		"--selector=app.kubernetes.io/component="+string(server), "--field-selector=spec.nodeName="+lab.Cloud2)
 	old := awaitPod(t, server, lab.Cloud1, running)
-	serverValues := fmt.Sprintf(`certificates.approval=manual,egress.enabled=true,server.nodeSelector.kubernetes\.io/hostname=%s,ports.connect={%d}`, lab.Cloud1, shellPort)
+	serverValues := fmt.Sprintf(`certificates.approval=manual,egress.enabled=true,server.nodeSelector.kubernetes\.io/hostname=%s,server.nodeSelector.node-role\.kubernetes\.io/control-plane=,ports.connect={%d}`, lab.Cloud1, shellPort)
 	upgradeNoWait(t, "--set", serverValues)
 	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
 	awaitPod(t, server, lab.Cloud1, func(pod *corev1.Pod) bool { return pod.UID != old.UID && running(pod) })

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -36,18 +37,16 @@ type Member struct {
 // Host is what a caller asks the members' door for.
 func (m Member) Host() string { return m.Name + ".members.culvert.internal" }
 
-// AddMembers creates MemberClusters with their tokens. The rig needs Options.Members.
+// AddMembers creates MemberClusters with their tokens, as which the hub too may join. The rig needs Options.Members.
 func (r *Rig) AddMembers(ctx context.Context, prefix string, count int) ([]Member, error) {
 	members := make([]Member, count)
 	return members, Each(ctx, count, func(ctx context.Context, i int) error {
 		m := Member{Node{Name: fmt.Sprintf("%s-%04d", prefix, i), Address: netip.AddrFrom4([4]byte{100, 96, byte(i / 250), byte(i%250 + 1)})}, rand.Text()}
 		members[i] = m
-		object := fmt.Appendf(nil, `{"apiVersion": "culvert.dev/v1alpha1", "kind": "MemberCluster", "metadata": {"name": %q}}`, m.Name)
-		_, clusterErr := r.Client.Discovery().RESTClient().Post().AbsPath(memberClusters).SetHeader("Content-Type", "application/json").Body(object).DoRaw(ctx)
-		_, tokenErr := r.Client.CoreV1().Secrets(lab.Namespace).Create(ctx, &corev1.Secret{
-			ObjectMeta: metav1.ObjectMeta{Name: "culvert-join-" + m.Name}, Type: "culvert.dev/join-token", StringData: map[string]string{"token": m.Token},
-		}, metav1.CreateOptions{})
-		return errors.Join(clusterErr, tokenErr)
+		object := fmt.Appendf(nil, `{"apiVersion": "culvert.dev/v1alpha1", "kind": "MemberCluster", "metadata": {"name": %q},
+			"spec": {"self": true, "token": {"sha256": "%x", "expires": %q}}}`, m.Name, sha256.Sum256([]byte(m.Token)), time.Now().Add(24*time.Hour).Format(time.RFC3339))
+		_, err := r.Client.Discovery().RESTClient().Post().AbsPath(memberClusters).SetHeader("Content-Type", "application/json").Body(object).DoRaw(ctx)
+		return err
 	})
 }
 

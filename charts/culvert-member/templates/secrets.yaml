@@ -4,6 +4,9 @@ apiVersion: v1
 kind: Secret
 metadata:
   {{- include "member.metadata" (list . "") | nindent 2 }}
+  annotations:
+    # A token joins once, so without this a reinstall would need a new one.
+    helm.sh/resource-policy: keep
 {{- with .Values.join.token }}
 ---
 apiVersion: v1

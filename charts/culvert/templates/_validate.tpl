@@ -170,6 +170,7 @@
     {{- include "culvert.validateNodeRange" . }}
   {{- end }}
 {{- end }}
+{{- include "culvert.validateServerNodes" . }}
 {{- include "culvert.validateEgress" . }}
 {{- include "culvert.validateKonnectivity" . }}
 {{- if .Values.ports.existingConfigMap }}
@@ -178,6 +179,25 @@
       {{- fail (printf "ports.%s: has no effect with ports.existingConfigMap; list the ports in that ConfigMap" $name) }}
     {{- end }}
   {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* NodeRestriction keeps kubelets from the labels under kubernetes.io and k8s.io, except for some that they report. */}}
+{{- define "culvert.validateServerNodes" -}}
+{{- $reserved := `^(?:[^/]*\.)?(?:kubernetes|k8s)\.io/` }}
+{{- $reported := list
+  `(?:[^/]*\.)?(?:kubelet|node)\.kubernetes\.io/.*`
+  `kubernetes\.io/(?:hostname|os|arch)`
+  `beta\.kubernetes\.io/(?:instance-type|os|arch)`
+  `(?:topology|failure-domain\.beta)\.kubernetes\.io/(?:zone|region)`
+  | join "|" | printf "^(?:%s)$" }}
+{{- $labels := keys .Values.server.nodeSelector | sortAlpha }}
+{{- $safe := empty $labels }}
+{{- range $labels }}
+  {{- $safe = or $safe (and (regexMatch $reserved .) (not (regexMatch $reported .))) }}
+{{- end }}
+{{- if not $safe }}
+  {{- fail (printf "server.nodeSelector: any kubelet can give itself %q, attract the server's pod and read the CA's key; give your cloud nodes a label that kubelets cannot set, such as node-restriction.kubernetes.io/cloud=true, and select that too" $labels) }}
 {{- end }}
 {{- end }}
 
@@ -220,8 +240,13 @@
 {{- end }}
 {{- end }}
 
-{{/* What the apiserver would refuse only after other objects had changed. */}}
+{{/* What would cut members off, or what the apiserver would refuse only after other objects had changed. */}}
 {{- define "culvert.validateUpgrade" -}}
+{{- if and (not .Values.members.enabled) (.Capabilities.APIVersions.Has "culvert.dev/v1alpha1/MemberCluster") }}
+  {{- with (lookup "culvert.dev/v1alpha1" "MemberCluster" "" "").items }}
+    {{- fail (printf "members.enabled: is off, which would cut off member %s and any others; set it, or first remove those that kubectl get memberclusters lists" (first .).metadata.name) }}
+  {{- end }}
+{{- end }}
 {{- if and .Values.dns.enabled .Values.dns.clusterIP }}
   {{- $present := lookup "v1" "Service" .Release.Namespace "culvert-dns" | dig "spec" "clusterIP" "" }}
   {{- if and $present (ne $present (lower .Values.dns.clusterIP)) }}

@@ -1,5 +1,5 @@
 {{- include "culvert.tidy" . -}}
-{{- if and .Values.admissionPolicy.enabled (include "culvert.since" (list . "1.30")) -}}
+{{- if include "culvert.policies" . -}}
 # A kubelet may create mirror pods with any labels, and so join Culvert's Services.
 # Only pods with Culvert's label are looked at, so static pods in kube-system are safe.
 apiVersion: admissionregistration.k8s.io/v1

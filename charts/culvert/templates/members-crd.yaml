@@ -1,4 +1,16 @@
 {{- include "culvert.tidy" . -}}
+{{- define "culvert.memberPin" -}}
+clusterID:
+  description: The UID of the member's namespace kube-system, pinned when it joined.
+  type: string
+  minLength: 1
+  maxLength: 63
+certificateAuthority:
+  description: The CA of the member's apiserver, in PEM, pinned when it joined.
+  type: string
+  minLength: 1
+  maxLength: 131072
+{{- end -}}
 {{- if .Values.members.enabled -}}
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -35,6 +47,17 @@ spec:
         openAPIV3Schema:
           description: A cluster whose API this one reaches through Culvert. Deleting it cuts its link and ends its credentials.
           type: object
+          # They hold for a server too, on every Kubernetes that the chart accepts.
+          x-kubernetes-validations:
+            {{- range list "spec.id" "spec.clusterID" "spec.certificateAuthority" "status.clusterID" "status.certificateAuthority" }}
+            {{- $part := splitList "." . | first }}
+            - rule: "!has(oldSelf.{{ $part }}) || !has(oldSelf.{{ . }}) || has(self.{{ $part }}) && has(self.{{ . }}) && self.{{ . }} == oldSelf.{{ . }}"
+              message: {{ . }} cannot change once it is set; for a member's new CA, run "kubectl culvert cluster trust"
+            {{- end }}
+            {{- range list "clusterID" "certificateAuthority" }}
+            - rule: "!has(self.spec) || !has(self.spec.{{ . }}) || !has(self.status) || !has(self.status.{{ . }}) || self.spec.{{ . }} == self.status.{{ . }}"
+              message: spec.{{ . }} and status.{{ . }} cannot differ
+            {{- end }}
           properties:
             apiVersion: {type: string}
             kind: {type: string}
@@ -46,20 +69,43 @@ spec:
                   maxLength: 63
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
             spec:
-              description: Has no fields. The name and the labels are all that there is to choose.
+              description: You give token and self. Culvert's servers fill in the rest, which a backup must keep.
               type: object
+              x-kubernetes-validations:
+                - rule: has(self.clusterID) == has(self.certificateAuthority)
+                  message: clusterID and certificateAuthority go together
+              properties:
+                token:
+                  description: The join token. It certifies one key.
+                  type: object
+                  required: [sha256, expires]
+                  properties:
+                    sha256: {type: string, pattern: "^[0-9a-f]{64}$"}
+                    expires: {type: string, format: date-time, pattern: '^[-0-9]{10}T[:0-9]{8}(\.[0-9]+)?(Z|[-+]([01][0-9]|2[0-3]):[0-5][0-9])$'}
+                self:
+                  description: Lets this cluster itself join under the name.
+                  type: boolean
+                id:
+                  description: What the member's certificates hold. It is the UID that this object had first.
+                  type: string
+                  maxLength: 63
+                  pattern: ^[-0-9a-z]+$
+                {{- include "culvert.memberPin" . | nindent 16 }}
+                usedTokens:
+                  description: The SHA-256 of the latest tokens that were used, and of the key that each was used for.
+                  type: array
+                  maxItems: 16
+                  items:
+                    type: object
+                    required: [sha256, key]
+                    properties:
+                      sha256: {type: string, maxLength: 64}
+                      key: {type: string, maxLength: 64}
             status:
               description: Written by Culvert's servers.
               type: object
               properties:
-                clusterID:
-                  description: The UID of the member's namespace kube-system, pinned when it joined.
-                  type: string
-                  maxLength: 63
-                certificateAuthority:
-                  description: The CA of the member's apiserver, in PEM, pinned when it joined.
-                  type: string
-                  maxLength: 131072
+                {{- include "culvert.memberPin" . | nindent 16 }}
                 kubernetesVersion:
                   description: The version that the member's apiserver last gave.
                   type: string

@@ -7,13 +7,18 @@ metadata:
   labels:
     {{- include "culvert.labels" "server" | nindent 4 }}
 rules:
-  # It cannot add a member, or remove one.
+  # It records who joined. The schema keeps it from changing that, and an admission policy from changing the rest.
   - apiGroups: [culvert.dev]
     resources: [memberclusters]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, patch]
   - apiGroups: [culvert.dev]
     resources: [memberclusters/status]
     verbs: [patch]
+  # Its UID tells the hub from its members.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   - apiGroups: [certificates.k8s.io]
     resources: [signers]
     resourceNames: [culvert.dev/member]
@@ -28,26 +33,6 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: culvert-server-members
-{{ include "culvert.serverSubject" . }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  {{- include "culvert.metadata" (list . "culvert-server-members" "server") | nindent 2 }}
-rules:
-  # The join tokens. RBAC cannot hold this to their type.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [list, watch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  {{- include "culvert.metadata" (list . "culvert-server-members" "server") | nindent 2 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
   name: culvert-server-members
 {{ include "culvert.serverSubject" . }}
 ---

@@ -1,5 +1,5 @@
 {{- include "culvert.tidy" . -}}
-{{- if and .Values.admissionPolicy.enabled (include "culvert.since" (list . "1.30")) -}}
+{{- if include "culvert.policies" . -}}
 {{- $accounts := printf "system:serviceaccount:%s:" .Release.Namespace }}
 {{- $policies := list "culvert-agent-reports" -}}
 # RBAC cannot hold an agent to one Event, and every kubelet may write any Event.
@@ -43,7 +43,7 @@ spec:
          request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [variables.node])
       message: only a node's own agent may report why it has no Culvert link, in Event NODE.culvert-agent, and an agent may write no other Event
       reason: Forbidden
-{{- if .Values.nodeCondition.enabled }}
+{{- if include "culvert.writesCondition" . }}
 {{- $policies = append $policies "culvert-node-condition" }}
 ---
 # RBAC cannot hold a patch of a Node's status to one condition, and that patch can change even labels.

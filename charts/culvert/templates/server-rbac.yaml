@@ -22,7 +22,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes, services]
     verbs: [list, watch]
-  {{- if .Values.nodeCondition.enabled }}
+  {{- if include "culvert.writesCondition" . }}
   # The condition CulvertConnected. An admission policy holds it to that.
   - apiGroups: [""]
     resources: [nodes/status]
@@ -64,7 +64,7 @@ roleRef:
   name: culvert-server
 {{ include "culvert.serverSubject" . }}
 ---
-# The server creates objects by server-side apply, so "create" can be held to their names.
+# The server creates objects by server-side apply or PUT, so "create" can be held to their names.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -84,11 +84,13 @@ rules:
     resources: [configmaps]
     resourceNames: [culvert-info, culvert-apiserver, culvert-nodes{{ if .Values.dns.yurtTunnelNodes }}, yurt-tunnel-nodes{{ end }}]
     verbs: [get, list, watch, create, patch]
-  # Adds the listed ports.
+  {{- if include "culvert.writesService" . }}
+  # Adds the listed ports. An admission policy holds it to that.
   - apiGroups: [""]
     resources: [services]
     resourceNames: [culvert]
     verbs: [patch]
+  {{- end }}
   # Finds the other replicas.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -100,10 +102,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [culvert-leader]
-    verbs: [get, update]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [create]
+    verbs: [get, create, update]
   # Learns whether a successor will take over its iptables rules.
   - apiGroups: [apps]
     resources: [daemonsets]

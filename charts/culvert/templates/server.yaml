@@ -51,7 +51,7 @@
   "max-streams-per-link" (int .Values.limits.streamsPerLink)
   "max-header-bytes" (int .Values.limits.headerBytes)
   "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)
-  "node-condition" .Values.nodeCondition.enabled
+  "node-condition" (include "culvert.writesCondition" . | empty | not)
   "members" (.Values.members.enabled | default "")
   "audit-log" ($server.auditLog | ternary "-" "")
 }}

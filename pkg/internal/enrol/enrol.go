@@ -48,6 +48,8 @@ const (
 	Denied       Reason = "Denied"       // this CSR never will be
 	WrongToken   Reason = "WrongToken"   // neither certificate nor token proves the name
 	TokenExpired Reason = "TokenExpired" // the token is right, but too old
+	TokenUsed    Reason = "TokenUsed"    // the token is right, but has certified another key
+	WrongCluster Reason = "WrongCluster" // the cluster is the hub, or a member under another name
 	NameTaken    Reason = "NameTaken"    // another cluster has joined under the name
 	BadRequest   Reason = "BadRequest"
 	Unavailable  Reason = "Unavailable" // the hub cannot say now

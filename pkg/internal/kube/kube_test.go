@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -37,7 +38,7 @@ func (a *nodeAPI) Watch(context.Context, metav1.ListOptions) (watch.Interface, e
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.down {
-		return nil, errors.New("away")
+		return nil, syscall.ECONNREFUSED
 	}
 	a.watcher = watch.NewRaceFreeFake()
 	return a.watcher, nil

@@ -4,6 +4,7 @@ package kube
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"math"
 	"reflect"
@@ -12,6 +13,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
@@ -72,7 +74,12 @@ func NewMirror[T Object, L runtime.Object, V any](client Lister[L], selection Se
 				return client.List(ctx, narrow(options))
 			},
 			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-				return client.Watch(ctx, narrow(options))
+				watcher, err := client.Watch(ctx, narrow(options))
+				if utilnet.IsConnectionRefused(err) {
+					// The reflector would go on from its version, which a restored etcd has yet to reach.
+					return nil, errors.New("the apiserver is away, so list again")
+				}
+				return watcher, err
 			},
 		},
 		example: example,

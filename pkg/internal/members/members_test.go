@@ -6,17 +6,15 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 )
 
 // The fixtures are what format 1 looks like, and must never be regenerated: a
 // new format gets a new folder. test/chart holds the CRD's schema to them too.
-func fixture[T any](t *testing.T, name string) (object *T, text string) {
+func fixture(t *testing.T, format string) (object *MemberCluster, text string) {
 	t.Helper()
-	data, err := os.ReadFile("testdata/format-1/" + name)
+	data, err := os.ReadFile("testdata/" + format + "/membercluster.yaml")
 	if err == nil {
 		err = yaml.UnmarshalStrict(data, &object)
 	}
@@ -27,12 +25,15 @@ func fixture[T any](t *testing.T, name string) (object *T, text string) {
 }
 
 func TestFormat1MemberClusterIsReadAndWrittenWhole(t *testing.T) {
-	member, stored := fixture[MemberCluster](t, "membercluster.yaml")
+	member, stored := fixture(t, "format-1")
 	status := member.Status
 	if status.ClusterID != "3b1d0c52-7a44-4f6b-8a0e-6c9d2f5e4a17" || !strings.Contains(status.CertificateAuthority, "BEGIN CERTIFICATE") ||
 		status.Agents != 2 || status.KubernetesVersion != "v1.34.3" ||
 		!meta.IsStatusConditionTrue(status.Conditions, Connected) || !meta.IsStatusConditionTrue(status.Conditions, APIServerHealthy) {
 		t.Errorf("read %+v", status)
+	}
+	if joined := member.Joined(); joined.Pin != status.Pin {
+		t.Errorf("its spec would become %+v", joined)
 	}
 	clone := member.DeepCopyObject()
 	member.Labels["region"], member.Status.Conditions[0].Reason = "changed", "Changed"
@@ -41,31 +42,23 @@ func TestFormat1MemberClusterIsReadAndWrittenWhole(t *testing.T) {
 	}
 }
 
-func TestFormat1Token(t *testing.T) {
-	secret, _ := fixture[corev1.Secret](t, "token.yaml")
-	token := ReadToken(secret)
-	if secret.Name != TokenSecret("shop-1") || secret.Type != TokenType ||
-		!token.Matches("example-token-of-format-1") || !token.Expires.Equal(time.Date(2000, 1, 1, 1, 0, 0, 0, time.UTC)) {
-		t.Errorf("read %+v", token)
+func TestFormat2MemberClusterIsReadAndWrittenWhole(t *testing.T) {
+	member, stored := fixture(t, "format-2")
+	spec := member.Spec
+	if _, used := spec.KeyFor(spec.Token.SHA256); !used || !spec.Self || !spec.Token.Matches("example-token-of-format-2") ||
+		!spec.Token.Expires.Time.Equal(time.Date(2000, 1, 1, 1, 0, 0, 0, time.UTC)) || spec.ID != "8f0c6f4e-52b7-4c0d-9a55-0d6f1e7b2c31" || spec.Pin != member.Status.Pin {
+		t.Errorf("read %+v", spec)
+	}
+	if written, err := yaml.Marshal(member.DeepCopyObject()); err != nil || string(written) != stored {
+		t.Errorf("wrote this, with error %v:\n%s", err, written)
 	}
 }
 
-func TestTokensWrittenByHand(t *testing.T) {
-	const good = "twenty-characters-ok"
-	created := metav1.NewTime(time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC))
-	read := func(token, expiration string) Token {
-		return ReadToken(&corev1.Secret{ObjectMeta: metav1.ObjectMeta{CreationTimestamp: created}, Data: map[string][]byte{"token": []byte(token), "expiration": []byte(expiration)}})
-	}
-	if token := read(good+"\n", ""); !token.Matches(good) || token.Matches(good+"x") || token.Expires.Sub(created.Time) != 24*time.Hour {
-		t.Errorf("with a line break and no expiration: %+v", token)
-	}
-	for _, bad := range [][2]string{{"", ""}, {"short", ""}, {good, "tomorrow"}} {
-		if token := read(bad[0], bad[1]); token.Matches(bad[0]) || token.Fault == "" {
-			t.Errorf("%q admits its holder, or does not say why not", bad)
+func TestAShortTokenAdmitsNobody(t *testing.T) {
+	for _, text := range []string{"", "short"} {
+		if (Token{SHA256: hashToken(text)}).Matches(text) || (Token{}).Matches(text) {
+			t.Errorf("%q admits its holder", text)
 		}
-	}
-	if (Token{}).Matches("") {
-		t.Error("no token matches no Secret")
 	}
 }
 

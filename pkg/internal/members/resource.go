@@ -4,6 +4,7 @@
 package members
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -37,10 +38,36 @@ type MemberCluster struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata,omitzero"`
 
+	Spec   Spec   `json:"spec,omitzero"`
 	Status Status `json:"status,omitzero"`
 }
 
-// Status is written by the hub's servers alone.
+// Spec holds all that a member must find again in a hub that was restored from
+// a backup, which may have lost the UID and the status.
+type Spec struct {
+	// Self lets the hub join under this name.
+	Self   bool  `json:"self,omitempty"`
+	Token  Token `json:"token,omitzero"`
+	Joined `json:",inline"`
+}
+
+// Joined is the servers' part of the spec. The schema lets nobody change the ID or the pin.
+type Joined struct {
+	// ID is in the member's certificates. It is the UID that the object had first.
+	ID  string `json:"id,omitempty"`
+	Pin `json:",inline"`
+	// UsedTokens has the latest first.
+	UsedTokens []UsedToken `json:"usedTokens,omitempty"`
+}
+
+// Joined completes the spec of an object that is new, or of format 1.
+func (m *MemberCluster) Joined() Joined {
+	joined := m.Spec.Joined
+	joined.ID, joined.Pin = cmp.Or(joined.ID, string(m.UID)), cmp.Or(joined.Pin, m.Status.Pin)
+	return joined
+}
+
+// Status is written by the hub's servers alone. Its pin repeats the spec's.
 type Status struct {
 	Pin      `json:",inline"`
 	Observed `json:",inline"`
@@ -72,6 +99,7 @@ type MemberClusterList struct {
 func (m *MemberCluster) deepCopy() MemberCluster {
 	clone := *m
 	m.DeepCopyInto(&clone.ObjectMeta)
+	clone.Spec.UsedTokens = slices.Clone(m.Spec.UsedTokens)
 	clone.Status.Conditions = slices.Clone(m.Status.Conditions)
 	return clone
 }

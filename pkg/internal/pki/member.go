@@ -18,7 +18,7 @@ const (
 
 // MemberRequest is a member's CSR, which a server files on its behalf.
 type MemberRequest struct {
-	// Name and UID are those of the MemberCluster that the sender has proved to be.
+	// Name and UID are the name and spec.id of the MemberCluster that the sender has proved to be.
 	Name, UID string
 	PEM       string
 }

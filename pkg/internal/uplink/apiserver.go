@@ -49,6 +49,7 @@ func (d *Dialer) secureAPIServer(ctx context.Context, conn net.Conn, host string
 	config.ServerName, config.NextProtos = cmp.Or(config.ServerName, host), []string{"http/1.1"}
 	// As for the link itself: the post-quantum exchange would add over 2 kB to each try.
 	config.CurvePreferences = []tls.CurveID{tls.X25519, tls.CurveP256, tls.CurveP384}
+	config.VerifyConnection = d.VerifyAPIServer
 	secured := tls.Client(conn, config)
 	if err := secured.HandshakeContext(ctx); err != nil {
 		return nil, fmt.Errorf("TLS: %w", err)

@@ -35,6 +35,8 @@ type Dialer struct {
 	// APIServer has the CA and the credentials for addresses that go through the
 	// apiserver. Its Host is not used.
 	APIServer *rest.Config
+	// VerifyAPIServer, unless nil, is a further check of the certificate there.
+	VerifyAPIServer func(tls.ConnectionState) error
 	// Resolver may be nil if every address is an IP address.
 	Resolver *Resolver
 	// MTU, unless zero, bounds the packets of both directions.

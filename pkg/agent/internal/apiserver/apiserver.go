@@ -57,7 +57,11 @@ func New(config *rest.Config, resolver *uplink.Resolver, dir, namespace string) 
 		return nil, fmt.Errorf("the apiserver's address: %w", err)
 	}
 	dialer := &uplink.Dialer{Proxy: uplink.ProxyFromEnvironment(), APIServer: config, Resolver: resolver}
-	return &Access{Dialer: dialer, configured: configured, namespace: namespace, dir: dir}, nil
+	a := &Access{Dialer: dialer, configured: configured, namespace: namespace, dir: dir}
+	if dir != "" {
+		dialer.VerifyAPIServer = a.refuseKubelets
+	}
+	return a, nil
 }
 
 // Mounted returns the address in dir, or nil. The server has checked its form.
@@ -165,7 +169,7 @@ func (c chooser) RoundTrip(request *http.Request) (*http.Response, error) {
 		}
 		return nil, err
 	}
-	request = request.Clone(request.Context())
+	request = request.Clone(c.access.guarded(request.Context()))
 	request.URL.Host, request.Host = address.HostPort(), ""
 	response, err := c.next.RoundTrip(request)
 	if err != nil && !errors.Is(err, context.Canceled) {

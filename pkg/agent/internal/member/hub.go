@@ -30,6 +30,7 @@ const minRetry, maxRetry = time.Second, 20 * time.Second
 type hub struct {
 	*Options
 	pin         members.Pin
+	claim       claim
 	stored      State // as of the start
 	credentials pki.Credentials
 	published   func() ([]uplink.Address, error)
@@ -74,19 +75,22 @@ func refusedAs(err error, reason enrol.Reason) bool {
 	return ok && refused.Reason == reason
 }
 
-// edit leaves the state alone once the agents of an upgrade have claimed it under another name.
-func (h *hub) edit(ctx context.Context, change func(State)) (State, error) {
-	owner := h.stored[ownerKey]
-	state, err := h.Cluster.Edit(ctx, func(s State) {
-		if len(s[ownerKey]) == 0 || bytes.Equal(s[ownerKey], owner) {
-			s[ownerKey] = owner
-			change(s)
-		}
-	})
-	if err == nil && !bytes.Equal(state[ownerKey], owner) {
-		return nil, fmt.Errorf("the agents' Secret now belongs to %.200q; this agent is out of date, or two members share one Secret", state[ownerKey])
+// edit is Cluster.Edit for this agent's record.
+func (h *hub) edit(ctx context.Context, change func(State)) (record State, err error) {
+	_, err = h.Cluster.Edit(ctx, func(secret State) { record = h.claim.edit(secret, change) })
+	return record, err
+}
+
+// promote waits until the record has proved to work, and then puts it first in the Secret.
+func (h *hub) promote(ctx context.Context, linked latest.Bell) {
+	select {
+	case <-ctx.Done():
+	case <-linked:
+		_ = wait.PollUntilContextCancel(ctx, maxRetry, true, func(ctx context.Context) (bool, error) {
+			_, err := h.Cluster.Edit(ctx, h.claim.promote)
+			return err == nil, nil // Meanwhile the record serves where it is.
+		})
 	}
-	return state, err
 }
 
 func (h *hub) Fetch(ctx context.Context) (*pki.Info, error) {
@@ -108,7 +112,7 @@ func (h *hub) Keep(ctx context.Context, info *pki.Info) error {
 
 func (h *hub) putInfo(s State) {
 	if text := h.info.Get(); text != nil {
-		s[infoKey], s[hashesKey] = text, []byte(joinHashes(h.CAHashes))
+		s[infoKey] = text
 	}
 }
 
@@ -142,7 +146,7 @@ func (h *hub) Issue(ctx context.Context, report func(error)) ([]byte, bool, erro
 
 // try takes the certificate that another agent has got, or sends the shared CSR once.
 func (h *hub) try(ctx context.Context) (issued []byte, inherited bool, err error) {
-	fresh, err := newRequest(h.Name)
+	fresh, err := newRequest(h.Name, nil)
 	if err != nil {
 		return nil, false, err
 	}
@@ -167,12 +171,19 @@ func (h *hub) try(ctx context.Context) (issued []byte, inherited bool, err error
 	if _, unusable := tls.X509KeyPair(issued, issued); err == nil && unusable != nil {
 		err = fmt.Errorf("the hub's answer is no certificate for this member's key: %w", unusable)
 	}
+	var again []byte
+	if err != nil { // With the same key, as the token is good for no other.
+		again, _ = newRequest(h.Name, key) // Without it, the next try starts afresh.
+	}
 	_, storeErr := h.edit(ctx, func(s State) {
-		if bytes.Equal(s[requestKey], state[requestKey]) {
-			if delete(s, requestKey); err == nil {
-				s[certificateKey] = issued
-				h.putInfo(s) // If Keep failed, a new pod would not know this certificate's CA.
-			}
+		switch {
+		case !bytes.Equal(s[requestKey], state[requestKey]):
+		case err != nil:
+			s[requestKey] = again
+		default:
+			delete(s, requestKey)
+			s[certificateKey] = issued
+			h.putInfo(s) // If Keep failed, a new pod would not know this certificate's CA.
 		}
 	})
 	return issued, false, errors.Join(err, storeErr)

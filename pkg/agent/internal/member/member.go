@@ -92,7 +92,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		holder.SetTrust(info.Trust) // Before any request, which would else go by the hashes.
 	}
 
-	greeted, config := latest.NewBell(), a.options.Link
+	greeted, linked, config := latest.NewBell(), latest.NewBell(), a.options.Link
 	streams := local.NewCarrier(a.dial, a.options.Registerer)
 	config.OnStream = func(_ *link.Session, stream *link.Stream) { streams.Serve(ctx, stream) }
 	line := tether.New(tether.Options{
@@ -108,6 +108,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		Greeted: func(greeting tether.Greeting) {
 			servers.Greeted(greeting)
 			greeted.Ring()
+			linked.Ring()
 		},
 		Failed: servers.Unlinked,
 	})
@@ -124,6 +125,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	tasks.Go(func() { holder.Run(ctx) })
 	tasks.Go(func() { servers.FollowRenewals(ctx, holder) })
 	tasks.Go(func() { line.Run(ctx) })
+	tasks.Go(func() { hub.promote(ctx, linked) })
 	tasks.Go(func() { a.report(ctx, line, greeted) })
 	servers.Run(ctx, func(info *pki.Info) {
 		holder.SetTrust(info.Trust)
@@ -139,7 +141,8 @@ func (a *Agent) prepare(ctx context.Context) (prepared *hub) {
 		h := &hub{Options: &a.options}
 		var err error
 		if h.pin, err = a.options.Cluster.Pin(ctx); err == nil {
-			h.stored, err = a.options.Cluster.Edit(ctx, func(s State) { s.claim(a.options.Name, h.pin.ClusterID, a.options.CAHashes) })
+			h.claim = newClaim(h.Name, h.pin.ClusterID, h.CAHashes)
+			_, err = h.Cluster.Edit(ctx, func(secret State) { h.stored = h.claim.start(secret) })
 		}
 		if err == nil {
 			h.info.Set(h.stored[infoKey])

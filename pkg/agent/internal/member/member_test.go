@@ -1,6 +1,7 @@
 package member
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -48,8 +49,11 @@ func format1(t *testing.T) State {
 const fixtureID, fixtureHash = "3b1d0c52-7a44-4f6b-8a0e-6c9d2f5e4a17", "sha256:03d594d77af035e05519f6ef998360475425b419b387fe51ebf6247e4732aa96"
 
 func TestFormat1SecretCarriesOn(t *testing.T) {
-	state := format1(t)
-	state.claim("shop-1", fixtureID, []string{fixtureHash})
+	secret := format1(t)
+	state := newClaim("shop-1", fixtureID, []string{fixtureHash}).start(secret)
+	if !maps.EqualFunc(secret, format1(t), bytes.Equal) {
+		t.Errorf("the Secret became %q", secret)
+	}
 	pair, err := tls.X509KeyPair(state[certificateKey], state[certificateKey])
 	must(t, err)
 	identity, err := pki.IdentityOf(pair.Leaf)
@@ -57,18 +61,6 @@ func TestFormat1SecretCarriesOn(t *testing.T) {
 	csr, _ := state.request()
 	if info := state.info(); identity.Role != pki.Member || identity.Name != "shop-1" || csr == nil || info == nil || members.CAHash(info.Trust.Roots()[0]) != fixtureHash {
 		t.Errorf("read %+v, %+v and the request %q", identity, info, csr)
-	}
-}
-
-func TestStateOfAnotherClusterOrCAIsDropped(t *testing.T) {
-	restored, repinned := format1(t), format1(t)
-	restored.claim("shop-1", "another-cluster", []string{fixtureHash})
-	if keys := slices.Collect(maps.Keys(restored)); len(keys) != 1 {
-		t.Errorf("a copy in another cluster keeps %v", keys)
-	}
-	repinned.claim("shop-1", fixtureID, []string{"sha256:new"})
-	if repinned.info() != nil || repinned[certificateKey] == nil {
-		t.Error("with new hashes, want the trust bundle gone and the certificate kept")
 	}
 }
 
@@ -164,11 +156,17 @@ func TestTwoAgentsShareEachCSR(t *testing.T) {
 func TestOnlyADenialBringsANewCSR(t *testing.T) {
 	reasons := make(chan enrol.Reason, 1)
 	issuers, csrs := twoAgents(t, func() *enrol.RefusedError { return enrol.Refuse(<-reasons, "no") })
+	keys := map[string]bool{}
 	for i, reason := range []enrol.Reason{enrol.Pending, enrol.TokenExpired, enrol.Denied, enrol.Pending} {
 		reasons <- reason
 		if _, _, err := issuers[i%2].try(t.Context()); err == nil || csrs() != 1+i/3 {
 			t.Fatalf("after %s: %d CSRs, and error %v", reason, csrs(), err)
 		}
+		_, key := issuers[0].Cluster.(*shared).state.request()
+		keys[string(key)] = true
+	}
+	if len(keys) != 1 {
+		t.Errorf("the token was asked to certify %d keys", len(keys))
 	}
 }
 

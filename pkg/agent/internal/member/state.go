@@ -1,15 +1,10 @@
 package member
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
-	"slices"
-	"strings"
 
 	"k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/keyutil"
@@ -17,7 +12,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/pki"
 )
 
-// State is the data of the Secret that a member's agents share.
+// State is the data of the Secret that a member's agents share, or one record in it.
 type State map[string][]byte
 
 const (
@@ -31,22 +26,6 @@ const (
 	// infoKey holds the copy of culvert-info, and hashesKey the CA hashes that it descends from.
 	infoKey, hashesKey = "info.json", "ca-hashes"
 )
-
-// claim drops what came from another cluster's backup, or from before the
-// administrator named another CA.
-func (s State) claim(name, clusterID string, hashes []string) {
-	if owner := name + "/" + clusterID; string(s[ownerKey]) != owner {
-		clear(s)
-		s[ownerKey] = []byte(owner)
-	}
-	if string(s[hashesKey]) != joinHashes(hashes) {
-		delete(s, infoKey)
-	}
-}
-
-func joinHashes(hashes []string) string {
-	return strings.Join(slices.Sorted(slices.Values(hashes)), ",")
-}
 
 // info returns nil if there is no copy, or it is damaged.
 func (s State) info() *pki.Info {
@@ -67,15 +46,20 @@ func (s State) request() (csr, key []byte) {
 	return pem.EncodeToMemory(block), key
 }
 
-func newRequest(name string) ([]byte, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+// newRequest returns a CSR and then its key, which is a new one if keyPEM is nil.
+func newRequest(name string, keyPEM []byte) (request []byte, err error) {
+	if keyPEM == nil {
+		if keyPEM, err = keyutil.MakeEllipticPrivateKeyPEM(); err != nil {
+			return nil, fmt.Errorf("making a key: %w", err)
+		}
+	}
+	key, err := keyutil.ParsePrivateKeyPEM(keyPEM)
 	if err != nil {
-		return nil, fmt.Errorf("making a key: %w", err)
+		return nil, fmt.Errorf("reading the key: %w", err)
 	}
 	csr, err := cert.MakeCSRFromTemplate(key, &x509.CertificateRequest{Subject: pki.Member.Subject(name)})
 	if err != nil {
 		return nil, fmt.Errorf("making a CSR: %w", err)
 	}
-	keyPEM, err := keyutil.MarshalPrivateKeyToPEM(key)
-	return append(csr, keyPEM...), err
+	return append(csr, keyPEM...), nil
 }

@@ -9,6 +9,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
 	"culvert.dev/culvert/pkg/internal/members"
@@ -37,9 +38,21 @@ func (c *Client) ListMembers(ctx context.Context, selector string) (all []member
 	}
 }
 
-// Create makes an object.
-func (r Resource[T]) Create(ctx context.Context, object *T) error {
-	return r.request("POST").Body(object).Do(ctx).Error()
+// SetMemberToken replaces a member's join token or, with nil, removes it. It returns the member as stored.
+func (c *Client) SetMemberToken(ctx context.Context, name string, token *members.Token) (*members.MemberCluster, error) {
+	clusters, err := c.MemberClusters()
+	if err != nil {
+		return nil, err
+	}
+	patch, err := json.Marshal(map[string]map[string]*members.Token{"spec": {"token": token}})
+	if err != nil {
+		return nil, err
+	}
+	member, err := clusters.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("changing the token of member %s: %w", name, err)
+	}
+	return member, nil
 }
 
 // Upgrader connects to a port of a Service, by way of the apiserver's proxy.

@@ -30,9 +30,11 @@ const (
 type Job struct {
 	Client *api.Client
 	// Namespace may be empty: the job then finds where Culvert was.
-	Namespace      string
-	DryRun, KeepCA bool
-	Out, Err       io.Writer
+	Namespace string
+	DryRun    bool
+	// With neither of these, the CA stays only if a member trusts it.
+	KeepCA, RemoveCA bool
+	Out, Err         io.Writer
 }
 
 // Run warns, and then removes. While Culvert is installed it allows only a dry run.

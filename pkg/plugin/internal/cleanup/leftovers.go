@@ -54,14 +54,20 @@ func (j *Job) find(ctx context.Context, namespaces []string) ([]leftover, error)
 	add(j.conditions(ctx))
 	add(j.requests(ctx))
 	add(j.events(ctx))
+	all, err := j.Client.ListMembers(ctx, "")
+	add(j.tokens(all), err)
+	removable := func(ca metav1.Object) bool {
+		return (j.RemoveCA || err == nil && j.untrusted(ca, all)) && j.filledByServer(ca)
+	}
 	for _, namespace := range namespaces {
 		for _, name := range []string{install.InfoName, install.APIServerName, "culvert-nodes"} {
 			add(single(ctx, j.Client.ConfigMaps(namespace), "ConfigMap", name, always))
 		}
 		add(single(ctx, j.Client.ConfigMaps(namespace), "ConfigMap", "yurt-tunnel-nodes", j.filledByServer))
 		if !j.KeepCA {
-			add(single(ctx, j.Client.Secrets(namespace), "Secret", caName, j.filledByServer))
+			add(single(ctx, j.Client.Secrets(namespace), "Secret", caName, removable))
 		}
+		add(j.tokenSecrets(ctx, namespace))
 		add(single(ctx, j.Client.Leases(namespace), "Lease", leaseName, always))
 	}
 	return found, errors.Join(problems...)

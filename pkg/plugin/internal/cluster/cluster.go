@@ -42,7 +42,7 @@ func (m *Member) get(ctx context.Context) (*members.MemberCluster, error) {
 	return member, err
 }
 
-// Remove deletes the member and its token. The servers then cut its links, and its certificate is void.
+// Remove deletes the member. The servers then cut its links, and its certificate and token are void.
 func (m *Member) Remove(ctx context.Context) error {
 	member, err := m.get(ctx)
 	if err != nil {
@@ -55,11 +55,8 @@ func (m *Member) Remove(ctx context.Context) error {
 	if err := clusters.Delete(ctx, m.Name, *metav1.NewPreconditionDeleteOptions(string(member.UID))); err != nil {
 		return fmt.Errorf("removing member %s: %w", m.Name, err)
 	}
-	if err := m.Client.Secrets(m.Namespace).Delete(ctx, members.TokenSecret(m.Name)); err != nil {
-		return fmt.Errorf("the member is removed, but not Secret %s with its token: %w", members.TokenSecret(m.Name), err)
-	}
 	fmt.Fprintf(m.Out, "Removed member %s: its link is cut, and its certificate and token are void.\n", m.Name)
-	fmt.Fprintf(m.Err, "In that cluster, run: helm uninstall %s --namespace %[1]s\n"+
+	fmt.Fprintf(m.Err, "In that cluster, run: helm uninstall %s --namespace %[1]s; kubectl delete secret %[1]s --namespace %[1]s\n"+
 		"Credentials that it gave to callers are its own, and stay valid until it revokes them.\n", chartName)
 	return nil
 }

@@ -36,7 +36,7 @@ type Invitation struct {
 }
 
 // Add creates the member, and prints the command that joins a cluster under its name.
-func (m *Member) Add(ctx context.Context, labels map[string]string, invitation Invitation) error {
+func (m *Member) Add(ctx context.Context, labels map[string]string, self bool, invitation Invitation) error {
 	words, err := m.helmArguments(ctx, invitation)
 	if err != nil {
 		return err
@@ -45,7 +45,8 @@ func (m *Member) Add(ctx context.Context, labels map[string]string, invitation I
 	if err != nil {
 		return err
 	}
-	member := &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: m.Name, Labels: labels}}
+	token, remembered := members.NewToken(time.Now().Add(invitation.TTL))
+	member := &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: m.Name, Labels: labels}, Spec: members.Spec{Self: self, Token: remembered}}
 	if len(invitation.Addresses) > 0 {
 		metav1.SetMetaDataAnnotation(&member.ObjectMeta, addressAnnotation, strings.Join(invitation.Addresses, " "))
 	}
@@ -55,7 +56,7 @@ func (m *Member) Add(ctx context.Context, labels map[string]string, invitation I
 	} else if err != nil {
 		return fmt.Errorf("creating MemberCluster %s: %w", m.Name, err)
 	}
-	return m.invite(ctx, member, invitation.TTL, append([]string{"helm", "install"}, words...))
+	return m.invite(member, token, append([]string{"helm", "install"}, words...))
 }
 
 // Token replaces the member's join token, and prints the command that hands it over.
@@ -71,23 +72,25 @@ func (m *Member) Token(ctx context.Context, invitation Invitation) error {
 	if err != nil {
 		return err
 	}
-	return m.invite(ctx, member, invitation.TTL, append(append([]string{"helm", "upgrade", "--install"}, words...), "--reset-then-reuse-values"))
+	token, remembered := members.NewToken(time.Now().Add(invitation.TTL))
+	if member, err = m.Client.SetMemberToken(ctx, m.Name, &remembered); err != nil {
+		return err
+	}
+	return m.invite(member, token, append(append([]string{"helm", "upgrade", "--install"}, words...), "--reset-then-reuse-values"))
 }
 
-func (m *Member) invite(ctx context.Context, member *members.MemberCluster, ttl time.Duration, command []string) error {
-	expires := time.Now().Add(ttl)
-	token, secret := members.NewToken(member, expires)
-	secrets := m.Client.Secrets(m.Namespace)
-	err := secrets.Delete(ctx, secret.Name) // A Secret's type cannot be mended in place.
-	if err == nil {
-		err = secrets.Create(ctx, secret)
+// invite takes the member as the apiserver has stored it.
+func (m *Member) invite(member *members.MemberCluster, token string, command []string) error {
+	if !member.Spec.Token.Matches(token) {
+		return fmt.Errorf(`member %s has no token, as the hub's chart is older than this plugin; upgrade it, and run "kubectl culvert cluster token %[1]s"`, m.Name)
 	}
-	if err != nil {
-		return fmt.Errorf(`member %s has no token; run "kubectl culvert cluster token %[1]s" once this is mended: %w`, m.Name, err)
+	where := "the member cluster, not in the hub,"
+	if member.Spec.Self {
+		where = "the hub"
 	}
-	fmt.Fprintf(m.Err, "Run this in the member cluster, not in the hub, before %s.\nIts token can ask only for the certificate of member %s.\n\n",
-		expires.Format(time.RFC3339), m.Name)
-	_, err = fmt.Fprintln(m.Out, terminal.Command(append(command, "--set-string", "join.token="+token)...))
+	fmt.Fprintf(m.Err, "Run this in %s before %s.\nIts token is good for one certificate of member %s.\n\n",
+		where, member.Spec.Token.Expires.Format(time.RFC3339), m.Name)
+	_, err := fmt.Fprintln(m.Out, terminal.Command(append(command, "--set-string", "join.token="+token)...))
 	return err
 }
 

@@ -22,7 +22,8 @@ const maxMemberAgents = 8
 type Members struct {
 	// Ready says why UID cannot be relied on yet.
 	Ready func() error
-	UID   func(member string) (string, bool)
+	// UID returns what a member's certificate must hold. That is empty until a cluster has joined.
+	UID func(member string) (string, bool)
 	// Reported hears that an agent's Health changed, and Stalled that its
 	// connection is lost or in doubt. Neither may block.
 	Reported func(name string)
@@ -97,6 +98,8 @@ func (m *Members) objection(identity pki.Identity) *link.Error {
 		return &link.Error{Code: link.CodeShutdown, Message: "this replica takes no member yet: it is reading the MemberClusters"}
 	case !exists:
 		return &link.Error{Code: link.CodeForbidden, Message: fmt.Sprintf(`member %s was removed; to join again, run "kubectl culvert cluster add %[1]s" in the hub`, identity.Name)}
+	case uid == "": // The renewal that this brings on pins the cluster again, if the hub has only forgotten it.
+		return &link.Error{Code: tether.CodeStaleIdentity, Message: "the hub has no record of a cluster that joined as " + identity.Name}
 	case uid != identity.NodeUID:
 		return &link.Error{Code: tether.CodeStaleIdentity, Message: "the certificate belongs to an earlier MemberCluster named " + identity.Name}
 	}

@@ -18,7 +18,8 @@ const maxCABytes, maxCSRBytes = 64 << 10, 8 << 10
 // applicant is a request that has proved its member's name.
 type applicant struct {
 	enrol.Request
-	uid string
+	// id is the member's, and token the hash of its present token.
+	id, token string
 	// certified is false if the proof was a token.
 	certified bool
 	// expired is set if that token is too old to start anything.
@@ -39,19 +40,21 @@ func (r *Roster) admit(request enrol.Request, chain []*x509.Certificate, trust *
 	}
 	name := request.Member
 	member, _ := r.clusters.Get(name)
-	token, _ := r.token(name)
-	a := applicant{Request: request, uid: member.uid}
-	switch exists := member.uid != ""; {
-	case exists && holder.Name == name && holder.NodeUID == member.uid:
+	token := member.Token
+	a := applicant{Request: request, id: member.ID, token: token.SHA256}
+	switch exists := member.ID != ""; {
+	case exists && holder.Name == name && holder.NodeUID == member.ID:
 		a.certified = true
 	case exists && token.Matches(request.Token):
-		if time.Now().After(token.Expires) {
-			a.expired = enrol.Refuse(enrol.TokenExpired, "the join token of member %s expired at %s; %s", name, stamp(token.Expires), members.TokenAdvice(name))
+		if time.Now().After(token.Expires.Time) {
+			a.expired = enrol.Refuse(enrol.TokenExpired, "the join token of member %s expired at %s; %s", name, stamp(token.Expires.Time), members.TokenAdvice(name))
 		}
 	case !exists && holder.Name == name:
 		return a, enrol.Refuse(enrol.WrongToken, `member %s was removed; to join again, run "kubectl culvert cluster add %[1]s" in the hub`, name)
 	case request.Token == "":
 		return a, enrol.Refuse(enrol.WrongToken, "member %s has neither a valid certificate nor a join token; %s", name, members.TokenAdvice(name))
+	case len(request.Token) < members.MinTokenLength:
+		return a, enrol.Refuse(enrol.WrongToken, "the join token has fewer than %d characters; %s", members.MinTokenLength, members.TokenAdvice(name))
 	default: // A stranger does not learn which names exist.
 		return a, enrol.Refuse(enrol.WrongToken, "the join token is wrong for member %s, or there is no such MemberCluster; %s", name, members.TokenAdvice(name))
 	}
@@ -80,7 +83,7 @@ func (a *applicant) tidy() *enrol.RefusedError {
 // on renewing, so that it stays linked and its status can say so.
 func (a *applicant) fits(member entry) *enrol.RefusedError {
 	sameCA := slices.ContainsFunc(fingerprints(a.CertificateAuthority), func(ca string) bool { return slices.Contains(member.cas, ca) })
-	if member.clusterID == "" || member.clusterID == a.ClusterID && (a.certified || sameCA) {
+	if member.ClusterID == "" || member.ClusterID == a.ClusterID && (a.certified || sameCA) {
 		return nil
 	}
 	return enrol.Refuse(enrol.NameTaken, "the name %s is taken by a cluster with another ID or CA; join under another name or, "+

@@ -3,7 +3,6 @@ package hub
 import (
 	"context"
 	"crypto/tls"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -16,9 +15,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	certificatesclient "k8s.io/client-go/kubernetes/typed/certificates/v1"
-	"k8s.io/client-go/util/retry"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/pki"
 )
@@ -31,7 +31,7 @@ const (
 	requestPause, requestBurst = 2 * time.Second, 20
 )
 
-// Clusters is the part of a members.Client that writes a status.
+// Clusters is the part of a members.Client that the servers write with.
 type Clusters interface {
 	Get(context.Context, string, metav1.GetOptions) (*members.MemberCluster, error)
 	Patch(context.Context, string, types.PatchType, []byte, metav1.PatchOptions, ...string) (*members.MemberCluster, error)
@@ -43,8 +43,11 @@ type Desk struct {
 	Roster      *Roster
 	Clusters    Clusters
 	CSRs        certificatesclient.CertificateSigningRequestInterface
+	Namespaces  corev1client.NamespaceInterface
 	Credentials pki.Credentials
 	Info        func() *pki.Info
+
+	ownID latest.Value[string]
 
 	mu         sync.Mutex
 	allowances map[account]*rate.Limiter
@@ -54,7 +57,7 @@ type Desk struct {
 // account keeps whoever has a member's token, even an expired one, from using up
 // what that member needs to renew, or to join with a new token.
 type account struct {
-	uid                string
+	id                 string
 	certified, expired bool
 }
 
@@ -112,8 +115,8 @@ func (d *Desk) answer(ctx context.Context, a applicant) enrol.Answer {
 }
 
 func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
-	request := pki.MemberRequest{Name: a.Member, UID: a.uid, PEM: a.CSR}
-	if !d.allow(account{a.uid, a.certified, a.expired != nil}) {
+	request := pki.MemberRequest{Name: a.Member, UID: a.id, PEM: a.CSR}
+	if !d.allow(account{a.id, a.certified, a.expired != nil}) {
 		return nil, enrol.Refuse(enrol.Unavailable, "member %s asks too often; its agents retry by themselves", a.Member)
 	}
 	patience := firstPatience
@@ -130,7 +133,7 @@ func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 			return nil, err
 		}
 	}
-	if err := d.pin(ctx, a); err != nil {
+	if err := d.join(ctx, a); err != nil {
 		return nil, err
 	}
 	return request.File(ctx, d.CSRs)
@@ -151,41 +154,4 @@ func (d *Desk) allow(who account) bool {
 		d.allowances[who] = rate.NewLimiter(rate.Every(requestPause), requestBurst)
 	}
 	return d.allowances[who].Allow()
-}
-
-// pin gives the name to the applicant's cluster, unless another was first, even
-// at another replica: the write fails if the object has changed since the read.
-func (d *Desk) pin(ctx context.Context, a applicant) error {
-	known, _ := d.Roster.clusters.Get(a.Member)
-	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		var version string
-		if known.clusterID == "" {
-			member, err := d.Clusters.Get(ctx, a.Member, metav1.GetOptions{})
-			if err != nil {
-				return err
-			}
-			known, version = trim(member), member.ResourceVersion
-		}
-		if known.uid != a.uid {
-			return fmt.Errorf("MemberCluster %s has just been removed", a.Member)
-		}
-		if why := a.fits(known); why != nil {
-			return why
-		} else if known.clusterID != "" {
-			return nil
-		}
-		return patchStatus(ctx, d.Clusters, a.Member, metav1.ObjectMeta{ResourceVersion: version}, a.Pin)
-	})
-}
-
-// patchStatus writes one part of a status, if the object still has what ifStill holds.
-func patchStatus[Part members.Pin | members.Observed](ctx context.Context, clusters Clusters, name string, ifStill metav1.ObjectMeta, part Part) error {
-	patch, err := json.Marshal(struct {
-		Metadata metav1.ObjectMeta `json:"metadata"`
-		Status   Part              `json:"status"`
-	}{ifStill, part})
-	if err == nil {
-		_, err = clusters.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
-	}
-	return err
 }

@@ -1,7 +1,11 @@
 package hub
 
 import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"net"
 	"strings"
 	"testing"
@@ -9,7 +13,9 @@ import (
 	"time"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/cert"
 
 	"culvert.dev/culvert/pkg/internal/enrol"
 	"culvert.dev/culvert/pkg/internal/members"
@@ -23,14 +29,17 @@ type office struct {
 	ca   *pkitest.CA
 	// pin is that of the cluster that asks.
 	pin members.Pin
+	// requests has a CSR, with a key of its own, for each word that stands for one.
+	requests map[string]string
 }
 
 func withDesk(t *testing.T, test func(*testing.T, *office)) {
 	withAPI(t, func(t *testing.T, a *api) {
-		o := &office{api: a, ca: pkitest.New(t), pin: newPin(t, "first")}
+		o := &office{api: a, ca: pkitest.New(t), pin: newPin(t, "first"), requests: map[string]string{"": ""}}
+		o.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "kube-system", UID: "hub"}}, metav1.CreateOptions{})
 		info, _ := pki.ParseInfo(o.ca.Trust().InfoData())
 		o.desk = &Desk{
-			Roster: a.roster, Clusters: a, CSRs: a.CertificatesV1().CertificateSigningRequests(),
+			Roster: a.roster, Clusters: a, CSRs: a.CertificatesV1().CertificateSigningRequests(), Namespaces: a.CoreV1().Namespaces(),
 			Credentials: o.ca.Credentials(pki.Server, "cloud", ""), Info: func() *pki.Info { return info },
 		}
 		test(t, o)
@@ -52,11 +61,24 @@ func (o *office) exchange(client enrol.Client, request enrol.Request) (enrol.Ans
 	return client.Ask(o.t.Context(), near, request)
 }
 
+// newCSRs returns two requests for one key.
+func newCSRs() (csrs [2]string) {
+	key, _ := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	for i := range csrs {
+		csr, _ := cert.MakeCSRFromTemplate(key, &x509.CertificateRequest{})
+		csrs[i] = string(csr)
+	}
+	return csrs
+}
+
 // want asks with a certificate, which may be nil, and checks the answer's summary.
 func (o *office) want(certificate *tls.Certificate, member, token, csr string, wanted ...string) {
 	o.t.Helper()
+	if _, known := o.requests[csr]; !known {
+		o.requests[csr] = newCSRs()[0]
+	}
 	client := enrol.Client{Credentials: pkitest.Fixed(certificate, nil), Hashes: []string{members.CAHash(o.ca.Certificate)}}
-	answer, err := o.exchange(client, enrol.Request{Member: member, Token: token, Pin: o.pin, CSR: csr})
+	answer, err := o.exchange(client, enrol.Request{Member: member, Token: token, Pin: o.pin, CSR: o.requests[csr]})
 	got := "certificate " + answer.Certificate
 	switch {
 	case err != nil:
@@ -160,7 +182,7 @@ func TestTheFirstClusterKeepsTheName(t *testing.T) {
 			}
 			o.pin = newPin(t, "first")
 			o.want(o.certificate(pki.Member, shop), "shop", "", "csr", "Pending")
-			if pinned := o.status("shop").Pin; pinned != first || len(o.csrs()) != 1 {
+			if pinned := o.member("shop").Spec.Pin; pinned != first || len(o.csrs()) != 1 {
 				t.Errorf("pinned %+v, and filed %d CSRs", pinned, len(o.csrs()))
 			}
 		})
@@ -171,16 +193,18 @@ func TestWhatAMemberSendsIsBounded(t *testing.T) {
 	withDesk(t, func(t *testing.T, o *office) {
 		_, token := o.add("shop")
 		good := o.pin
-		o.want(nil, "shop", token, strings.Repeat("x", maxCSRBytes+1), "BadRequest")
+		o.requests["long"], o.requests["text"] = strings.Repeat("x", maxCSRBytes+1), "text"
+		o.want(nil, "shop", token, "long", "BadRequest")
+		o.want(nil, "shop", token, "text", "Denied")
 		for _, o.pin = range []members.Pin{{ClusterID: "\x1b[2J", CertificateAuthority: good.CertificateAuthority}, {ClusterID: "id", CertificateAuthority: "text"}} {
 			o.want(nil, "shop", token, "csr", "BadRequest")
 		}
 		for i := range requestBurst + 1 {
-			if allowed := o.desk.allow(account{uid: "uid"}); allowed != (i < requestBurst) {
+			if allowed := o.desk.allow(account{id: "id"}); allowed != (i < requestBurst) {
 				t.Errorf("request %d: allowed is %v", i+1, allowed)
 			}
 		}
-		if !o.desk.allow(account{uid: "another"}) {
+		if !o.desk.allow(account{id: "another"}) {
 			t.Error("one member used up another's allowance")
 		}
 	})

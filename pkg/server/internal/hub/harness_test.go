@@ -20,8 +20,6 @@ import (
 	"culvert.dev/culvert/pkg/internal/members"
 )
 
-const namespace = "culvert-system"
-
 // api is a fake apiserver with a running roster. Use it in a synctest bubble.
 type api struct {
 	*fake.Clientset
@@ -39,7 +37,7 @@ type api struct {
 func withAPI(t *testing.T, test func(*testing.T, *api)) {
 	synctest.Test(t, func(t *testing.T) {
 		a := &api{Clientset: fake.NewClientset(), t: t, events: watch.NewRaceFreeFake(), objects: map[string]*members.MemberCluster{}}
-		a.roster = NewRoster(a, a.CoreV1(), namespace)
+		a.roster = NewRoster(a)
 		a.run(func(ctx context.Context) { a.roster.Run(ctx, func() {}) })
 		synctest.Wait()
 		test(t, a)
@@ -54,18 +52,22 @@ func (a *api) run(task func(context.Context)) {
 
 // add creates a member, and returns it with a token that lasts an hour.
 func (a *api) add(name string) (*members.MemberCluster, string) {
-	member := &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: name, UID: uuid.NewUUID(), ResourceVersion: "1"}}
+	text, token := members.NewToken(time.Now().Add(time.Hour))
+	return a.create(name, members.Spec{Token: token}, members.Status{}), text
+}
+
+func (a *api) create(name string, spec members.Spec, status members.Status) *members.MemberCluster {
+	member := &members.MemberCluster{ObjectMeta: metav1.ObjectMeta{Name: name, UID: uuid.NewUUID(), ResourceVersion: "1"}, Spec: spec, Status: status}
+	a.put(member)
+	return member
+}
+
+func (a *api) put(member *members.MemberCluster) {
 	a.mu.Lock()
-	a.objects[name] = member
+	a.objects[member.Name] = member
 	a.mu.Unlock()
 	a.events.Add(member.DeepCopyObject())
-	token, secret := members.NewToken(member, time.Now().Add(time.Hour))
-	a.CoreV1().Secrets(namespace).Delete(a.t.Context(), secret.Name, metav1.DeleteOptions{})
-	if _, err := a.CoreV1().Secrets(namespace).Create(a.t.Context(), secret, metav1.CreateOptions{}); err != nil {
-		a.t.Fatal(err)
-	}
 	synctest.Wait()
-	return member, token
 }
 
 func (a *api) remove(name string) {
@@ -76,12 +78,12 @@ func (a *api) remove(name string) {
 	synctest.Wait()
 }
 
-func (a *api) status(name string) members.Status {
+func (a *api) member(name string) *members.MemberCluster {
 	member, err := a.Get(a.t.Context(), name, metav1.GetOptions{})
 	if err != nil {
 		a.t.Fatal(err)
 	}
-	return member.Status
+	return member
 }
 
 func (*api) List(context.Context, metav1.ListOptions) (*members.MemberClusterList, error) {

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/cert"
 
 	"culvert.dev/culvert/pkg/internal/kube"
@@ -21,28 +21,31 @@ import (
 // recheckPause merges a burst of changes into few rechecks of every link.
 const recheckPause = 100 * time.Millisecond
 
-// Roster follows the MemberClusters and their join tokens, so that no stranger
-// can make the server call the apiserver.
+// Roster follows the MemberClusters, so that no stranger can make the server call the apiserver.
 type Roster struct {
-	namespace string
-	bell      latest.Bell
-	clusters  *kube.Mirror[entry]
-	tokens    *kube.Mirror[members.Token]
+	bell     latest.Bell
+	clusters *kube.Mirror[entry]
 }
 
-// entry is a trimmed MemberCluster. One that is being deleted has no uid.
+// entry is a trimmed MemberCluster, with its spec completed. One that is being deleted is zero.
 type entry struct {
-	uid       string
-	clusterID string
-	cas       []string // fingerprints
-	observed  members.Observed
+	members.Spec
+	uid      types.UID
+	cas      []string // fingerprints
+	observed members.Observed
+	// These say that the stored spec, or status, lacks the ID or the pin.
+	specBehind, statusBehind bool
 }
 
 func trim(m *members.MemberCluster) entry {
 	if m.DeletionTimestamp != nil {
 		return entry{}
 	}
-	return entry{string(m.UID), m.Status.ClusterID, fingerprints(m.Status.CertificateAuthority), m.Status.Observed}
+	e := entry{Spec: m.Spec, uid: m.UID, observed: m.Status.Observed}
+	e.Joined = m.Joined()
+	e.cas = fingerprints(e.CertificateAuthority)
+	e.specBehind, e.statusBehind = m.Spec.ID != e.ID || m.Spec.Pin != e.Pin, m.Status.Pin != e.Pin
+	return e
 }
 
 func fingerprints(bundle string) (all []string) {
@@ -54,12 +57,12 @@ func fingerprints(bundle string) (all []string) {
 }
 
 // NewRoster returns a roster that is empty until it runs.
-func NewRoster(clusters kube.Lister[*members.MemberClusterList], secrets corev1client.SecretsGetter, namespace string) *Roster {
-	r := &Roster{namespace: namespace, bell: latest.NewBell()}
+func NewRoster(clusters kube.Lister[*members.MemberClusterList]) *Roster {
+	r := &Roster{bell: latest.NewBell()}
 	r.clusters = kube.NewMirror(clusters, kube.Selection{}, trim, func(string) { r.bell.Ring() })
-	r.clusters.Quiet = func(old, current entry) bool { return old.uid == current.uid }
-	r.tokens = kube.NewMirror(secrets.Secrets(namespace), kube.Selection{Fields: "type=" + string(members.TokenType)},
-		members.ReadToken, func(string) {})
+	r.clusters.Quiet = func(old, current entry) bool {
+		return old.ID == current.ID && (old.ClusterID == "" || current.ClusterID != "")
+	}
 	return r
 }
 
@@ -68,7 +71,6 @@ func (r *Roster) Run(ctx context.Context, changed func()) {
 	var mirrors sync.WaitGroup
 	defer mirrors.Wait()
 	mirrors.Go(func() { r.clusters.Run(ctx) })
-	mirrors.Go(func() { r.tokens.Run(ctx) })
 	for {
 		select {
 		case <-ctx.Done():
@@ -82,28 +84,43 @@ func (r *Roster) Run(ctx context.Context, changed func()) {
 
 // Ready returns nil once the roster is complete.
 func (r *Roster) Ready() error {
-	if !r.clusters.HasSynced() || !r.tokens.HasSynced() {
-		return errors.New("the server has not yet read the MemberClusters and their tokens; if that lasts, its log says why")
+	if !r.clusters.HasSynced() {
+		return errors.New("the server has not yet read the MemberClusters; if that lasts, its log says why")
 	}
 	return nil
 }
 
-// UID returns the UID of the MemberCluster of that name, if one exists.
-func (r *Roster) UID(name string) (string, bool) {
+// ID returns what the certificates of the member of that name must hold, if there is one.
+func (r *Roster) ID(name string) (string, bool) {
 	member, _ := r.clusters.Get(name)
-	return member.uid, member.uid != ""
+	return member.ID, member.ID != ""
+}
+
+// JoinedID is ID, but empty until a cluster has joined.
+func (r *Roster) JoinedID(name string) (string, bool) {
+	member, _ := r.clusters.Get(name)
+	if member.ClusterID == "" {
+		return "", member.ID != ""
+	}
+	return member.ID, true
 }
 
 // Names returns the members, in no order.
 func (r *Roster) Names() (names []string) {
 	for name, member := range r.clusters.Snapshot() {
-		if member.uid != "" {
+		if member.ID != "" {
 			names = append(names, name)
 		}
 	}
 	return names
 }
 
-func (r *Roster) token(member string) (members.Token, bool) {
-	return r.tokens.Get(r.namespace + "/" + members.TokenSecret(member))
+// nameOf returns the name under which a cluster has joined.
+func (r *Roster) nameOf(clusterID string) (string, bool) {
+	for name, member := range r.clusters.Snapshot() {
+		if member.ClusterID == clusterID {
+			return name, true
+		}
+	}
+	return "", false
 }

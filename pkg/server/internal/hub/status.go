@@ -11,7 +11,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
@@ -58,7 +57,7 @@ type Statuses struct {
 }
 
 type change struct {
-	uid    string
+	member entry
 	wanted members.Observed
 	since  time.Time // when the stored status stopped being true
 	loss   bool
@@ -77,7 +76,7 @@ func (s *Statuses) Run(ctx context.Context) {
 		pending = s.changes(pending)
 		for _, name := range due(pending, time.Since(aware) > settling) {
 			limited, cancel := context.WithTimeout(ctx, writeTimeout)
-			err := patchStatus(limited, s.Clusters, name, metav1.ObjectMeta{UID: types.UID(pending[name].uid)}, pending[name].wanted)
+			err := s.store(limited, name, pending[name])
 			cancel()
 			delete(pending, name) // If the write failed, others get their turn first.
 			if err != nil && !apierrors.IsNotFound(err) {
@@ -90,15 +89,26 @@ func (s *Statuses) Run(ctx context.Context) {
 	}, passPause)
 }
 
+// store first completes the spec, so that any later backup has the ID and the pin.
+func (s *Statuses) store(ctx context.Context, name string, c change) error {
+	same := metav1.ObjectMeta{UID: c.member.uid}
+	if c.member.specBehind {
+		if err := write(ctx, s.Clusters, name, patch{Metadata: same, Spec: &members.Joined{ID: c.member.ID, Pin: c.member.Pin}}); err != nil {
+			return err
+		}
+	}
+	return write(ctx, s.Clusters, name, patch{Metadata: same, Status: &members.Status{Pin: c.member.Pin, Observed: c.wanted}})
+}
+
 // changes compares every member with its status. A change that was pending before keeps its age.
 func (s *Statuses) changes(before map[string]change) map[string]change {
 	pending := map[string]change{}
 	for name, member := range s.Roster.clusters.Snapshot() {
-		if member.uid == "" {
+		if member.ID == "" {
 			continue
 		}
-		if wanted := s.observe(name, member); !same(wanted, member.observed) {
-			pending[name] = change{member.uid, wanted, cmp.Or(before[name].since, time.Now()), wanted.Agents == 0 && member.observed.Agents > 0}
+		if wanted := s.observe(name, member); !same(wanted, member.observed) || member.specBehind || member.statusBehind {
+			pending[name] = change{member, wanted, cmp.Or(before[name].since, time.Now()), wanted.Agents == 0 && member.observed.Agents > 0}
 		}
 	}
 	return pending
@@ -123,7 +133,7 @@ func (s *Statuses) observe(name string, member entry) members.Observed {
 	agents := s.Agents(name)
 	connected := condition(metav1.ConditionTrue, reasonLinked, "an agent of the member is linked to a Culvert server")
 	if len(agents) == 0 {
-		connected = s.whyUnlinked(name, member)
+		connected = whyUnlinked(name, member)
 	}
 	healthy, version := judge(name, agents, member.cas)
 	connected.Type, healthy.Type = members.Connected, members.APIServerHealthy
@@ -138,24 +148,22 @@ func (s *Statuses) observe(name string, member entry) members.Observed {
 	return observed
 }
 
-func (s *Statuses) whyUnlinked(name string, member entry) metav1.Condition {
+func whyUnlinked(name string, member entry) metav1.Condition {
 	const no = metav1.ConditionFalse
 	stored := meta.FindStatusCondition(member.observed.Conditions, members.Connected)
-	token, exists := s.Roster.token(name)
+	expires := member.Token.Expires.Time
 	switch {
 	case stored != nil && (stored.Reason == reasonLinked || stored.Reason == reasonLost):
 		return condition(no, reasonLost, "no agent of the member is linked; check its network, and the log of its culvert-member pods")
-	case member.clusterID != "":
-		return condition(no, reasonJoining, "the member has asked for its certificate, and has not linked yet; "+
-			"see kubectl get csr --field-selector spec.signerName=culvert.dev/member")
-	case !exists:
-		return condition(no, reasonNoToken, "there is no Secret %s/%s of type %s; %s", s.Roster.namespace, members.TokenSecret(name), members.TokenType, members.TokenAdvice(name))
-	case token.Fault != "":
-		return condition(no, reasonNoToken, "%s; mend it, or %s", token.Fault, members.TokenAdvice(name))
-	case time.Now().After(token.Expires):
-		return condition(no, reasonTokenExpired, "the join token expired at %s; %s", stamp(token.Expires), members.TokenAdvice(name))
+	case member.ClusterID != "":
+		return condition(no, reasonJoining, "the member has not linked since it joined, or since this object was restored; "+
+			"see kubectl get csr --field-selector spec.signerName=culvert.dev/member, and the log of its culvert-member pods")
+	case member.Token.SHA256 == "":
+		return condition(no, reasonNoToken, "there is no spec.token, and Secrets culvert-join-* from an older plugin or from Git are not read; %s", members.TokenAdvice(name))
+	case time.Now().After(expires):
+		return condition(no, reasonTokenExpired, "the join token expired at %s; %s", stamp(expires), members.TokenAdvice(name))
 	}
-	return condition(no, reasonNotJoined, "no cluster has used the join token, which is good until %s; if its agent is installed, that pod's log says why", stamp(token.Expires))
+	return condition(no, reasonNotJoined, "no cluster has joined with the token, which is good until %s; if its agent is installed, that pod's log says why", stamp(expires))
 }
 
 // judge goes by the best that any agent says, since a caller is served by whichever can.
@@ -172,7 +180,7 @@ func judge(name string, agents []members.Health, pinned []string) (healthy metav
 			healthy = condition(metav1.ConditionFalse, reasonNotReady, "its agent says: %s", said.Problem)
 		case !slices.Contains(pinned, said.CA):
 			healthy = condition(metav1.ConditionFalse, reasonCAChanged, "the apiserver's CA is not the one that the member joined with, so callers cannot verify it; "+
-				`if that is intended, run "kubectl culvert cluster remove %s" and add it again`, name)
+				`if that is intended, run "kubectl culvert cluster trust %s --ca-file FILE" with the new one`, name)
 		default:
 			return condition(metav1.ConditionTrue, reasonReady, "the member's apiserver answers its agent, and is ready"), version
 		}

@@ -7,8 +7,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/members"
 )
@@ -23,7 +21,7 @@ func TestTheStatusFollowsTheLinks(t *testing.T) {
 			agents.Set(said)
 			time.Sleep(wait)
 			synctest.Wait()
-			status := a.status("shop")
+			status := a.member("shop").Status
 			got := fmt.Sprint(status.Agents, " ", status.KubernetesVersion)
 			for _, c := range status.Conditions {
 				got += fmt.Sprintf(" %s/%s", c.Status, c.Reason)
@@ -37,7 +35,7 @@ func TestTheStatusFollowsTheLinks(t *testing.T) {
 		after(soon, "0  False/NotJoined Unknown/NoReport")
 		after(time.Hour, "0  False/TokenExpired Unknown/NoReport")
 		pin := newPin(t, "id")
-		patchStatus(t.Context(), a, "shop", metav1.ObjectMeta{}, pin)
+		write(t.Context(), a, "shop", patch{Spec: &members.Joined{Pin: pin}})
 		after(soon, "0  False/Joining Unknown/NoReport")
 
 		well := members.Health{Known: true, Version: "v1", CA: fingerprints(pin.CertificateAuthority)[0]}

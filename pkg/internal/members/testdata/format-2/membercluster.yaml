@@ -1,0 +1,55 @@
+apiVersion: culvert.dev/v1alpha1
+kind: MemberCluster
+metadata:
+  labels:
+    region: north
+  name: shop-1
+spec:
+  certificateAuthority: |
+    -----BEGIN CERTIFICATE-----
+    MIIBgDCCASWgAwIBAgIUbI1Fl2X4lY21r00CSXfb7q9UlsUwCgYIKoZIzj0EAwIw
+    FTETMBEGA1UEAwwKa3ViZXJuZXRlczAeFw0yNjEyMjUxMDMxNDFaFw0zNjEyMjIx
+    MDMxNDFaMBUxEzARBgNVBAMMCmt1YmVybmV0ZXMwWTATBgcqhkjOPQIBBggqhkjO
+    PQMBBwNCAARjqLX2ZMvU0DV9wbFJBZJMBXNu+TeJYCyB17/O42whXJsrzAEGkFeN
+    pvmBlW3D2161uD8wtwh96U1qYnsyBFFjo1MwUTAdBgNVHQ4EFgQUmLOpsbIte3fZ
+    R21ccNQ9lLRJ3qUwHwYDVR0jBBgwFoAUmLOpsbIte3fZR21ccNQ9lLRJ3qUwDwYD
+    VR0TAQH/BAUwAwEB/zAKBggqhkjOPQQDAgNJADBGAiEAvzmFbqBIeUhZB8K2lBO9
+    Axyxa6cF7YhdQpx3/2IC3NcCIQCtjvO3Rd0DUmO/zVVXcWE4XtbIYhXWg6XHQR0a
+    6k3Gvg==
+    -----END CERTIFICATE-----
+  clusterID: 3b1d0c52-7a44-4f6b-8a0e-6c9d2f5e4a17
+  id: 8f0c6f4e-52b7-4c0d-9a55-0d6f1e7b2c31
+  self: true
+  token:
+    expires: "2000-01-01T01:00:00Z"
+    sha256: fbd52e976e756559d88161e131a8ac42d3e3acf740d1d71b5bbb58599a26acf8
+  usedTokens:
+  - key: 8254c329a92850f6d539dd376f4816ee2764517da5e0235514af433164480d7a
+    sha256: fbd52e976e756559d88161e131a8ac42d3e3acf740d1d71b5bbb58599a26acf8
+status:
+  agents: 2
+  certificateAuthority: |
+    -----BEGIN CERTIFICATE-----
+    MIIBgDCCASWgAwIBAgIUbI1Fl2X4lY21r00CSXfb7q9UlsUwCgYIKoZIzj0EAwIw
+    FTETMBEGA1UEAwwKa3ViZXJuZXRlczAeFw0yNjEyMjUxMDMxNDFaFw0zNjEyMjIx
+    MDMxNDFaMBUxEzARBgNVBAMMCmt1YmVybmV0ZXMwWTATBgcqhkjOPQIBBggqhkjO
+    PQMBBwNCAARjqLX2ZMvU0DV9wbFJBZJMBXNu+TeJYCyB17/O42whXJsrzAEGkFeN
+    pvmBlW3D2161uD8wtwh96U1qYnsyBFFjo1MwUTAdBgNVHQ4EFgQUmLOpsbIte3fZ
+    R21ccNQ9lLRJ3qUwHwYDVR0jBBgwFoAUmLOpsbIte3fZR21ccNQ9lLRJ3qUwDwYD
+    VR0TAQH/BAUwAwEB/zAKBggqhkjOPQQDAgNJADBGAiEAvzmFbqBIeUhZB8K2lBO9
+    Axyxa6cF7YhdQpx3/2IC3NcCIQCtjvO3Rd0DUmO/zVVXcWE4XtbIYhXWg6XHQR0a
+    6k3Gvg==
+    -----END CERTIFICATE-----
+  clusterID: 3b1d0c52-7a44-4f6b-8a0e-6c9d2f5e4a17
+  conditions:
+  - lastTransitionTime: "2000-01-01T00:00:10Z"
+    message: an agent of the member is linked to a Culvert server
+    reason: Linked
+    status: "True"
+    type: Connected
+  - lastTransitionTime: "2000-01-01T00:00:10Z"
+    message: the member's apiserver answers its agent, and is ready
+    reason: Ready
+    status: "True"
+    type: APIServerHealthy
+  kubernetesVersion: v1.34.3

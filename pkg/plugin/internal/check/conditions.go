@@ -1,0 +1,25 @@
+package check
+
+import (
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"culvert.dev/culvert/pkg/internal/nodes"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+// judgeLeftConditions finds the conditions that a server wrote while it still had the right.
+func (f *facts) judgeLeftConditions(v *verdict) {
+	left := slices.DeleteFunc(slices.Clone(f.scope), func(node *corev1.Node) bool { return nodes.Condition(node, nodes.Connected).Type == "" })
+	if len(left) == 0 || f.culvert.Flags.Bool("node-condition", true) {
+		return
+	}
+	remove := []string{"kubectl", "patch", "node", "--subresource=status", "--patch", nodes.RemoveConnected}
+	for _, node := range left {
+		remove = append(remove, node.Name)
+	}
+	v.warn("StaleCondition", "", fmt.Sprintf("no server keeps the condition %s true, which is left on %s", nodes.Connected, terminal.Count(len(left), "node")),
+		"set the chart's nodeCondition.enabled=true, or run "+terminal.Command(remove...))
+}

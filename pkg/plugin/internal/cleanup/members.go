@@ -1,0 +1,50 @@
+package cleanup
+
+import (
+	"context"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/plugin/internal/api"
+	"culvert.dev/culvert/pkg/plugin/internal/terminal"
+)
+
+// untrusted spares the CA of members that have joined: with another, someone would have to visit each.
+func (j *Job) untrusted(ca metav1.Object, all []members.MemberCluster) bool {
+	joined := 0
+	for _, member := range all {
+		if member.Joined().ClusterID != "" {
+			joined++
+		}
+	}
+	if joined > 0 {
+		j.warn("keeping %s/%s, the CA of %s, which a later installation will serve again; --remove-ca removes it",
+			ca.GetNamespace(), ca.GetName(), terminal.Count(joined, "member cluster"))
+	}
+	return joined == 0
+}
+
+func (j *Job) tokens(all []members.MemberCluster) leftover {
+	l := leftover{remove: func(ctx context.Context, name string) error {
+		_, err := j.Client.SetMemberToken(ctx, name, nil)
+		return err
+	}}
+	for _, member := range all {
+		if member.Spec.Token.SHA256 != "" {
+			l.names = append(l.names, member.Name)
+		}
+	}
+	l.what = terminal.Count(len(l.names), "join token")
+	return l
+}
+
+// tokenSecrets finds the tokens of format 1.
+func (j *Job) tokenSecrets(ctx context.Context, namespace string) (leftover, error) {
+	secrets := j.Client.Secrets(namespace)
+	l := leftover{remove: secrets.Delete}
+	err := secrets.Each(ctx, api.Selection{Fields: "type=culvert.dev/join-token"}, func(secret *corev1.Secret) { l.names = append(l.names, secret.Name) })
+	l.what = terminal.Count(len(l.names), "join token Secret") + " in " + namespace
+	return l, err
+}

@@ -1,0 +1,103 @@
+package hub
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/pki"
+)
+
+func (o *office) setToken(name string, token members.Token) {
+	member := o.member(name)
+	member.Spec.Token = token
+	o.put(member)
+}
+
+// lead gives a leader the time to complete the specs and the statuses.
+func (o *office) lead() {
+	o.run((&Statuses{Roster: o.roster, Clusters: o, Unaware: func() error { return nil }, Agents: func(string) []members.Health { return nil }}).Run)
+	time.Sleep(2 * time.Second)
+	synctest.Wait()
+}
+
+func TestATokenCertifiesOneKey(t *testing.T) {
+	for _, lagging := range []bool{false, true} { // As at a replica that has not heard of its use.
+		withDesk(t, func(t *testing.T, o *office) {
+			shop, token := o.add("shop")
+			same := newCSRs()
+			o.lagging, o.requests["csr"], o.requests["same key"] = lagging, same[0], same[1]
+			o.want(nil, "shop", token, "csr", "Pending")
+			o.want(nil, "shop", token, "other key", "TokenUsed", "kubectl culvert cluster token shop")
+			o.want(nil, "shop", token, "csr", "Pending")
+			o.want(nil, "shop", token, "same key", "Pending")
+			o.want(o.certificate(pki.Member, shop), "shop", token, "renewal", "Pending")
+
+			second, remembered := members.NewToken(time.Now().Add(time.Hour))
+			o.setToken("shop", remembered)
+			o.want(nil, "shop", second, "other key", "Pending")
+			o.want(nil, "shop", second, "third key", "TokenUsed")
+			o.setToken("shop", shop.Spec.Token) // As by a revert in Git.
+			o.want(nil, "shop", token, "third key", "TokenUsed")
+			if len(o.csrs()) != 4 {
+				t.Errorf("filed %d CSRs", len(o.csrs()))
+			}
+		})
+	}
+}
+
+func TestAClusterJoinsOnceAndTheHubOnlyIfMeant(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, shop := o.add("shop")
+		_, depot := o.add("depot")
+		o.want(nil, "shop", shop, "csr", "Pending")
+		o.want(nil, "depot", depot, "slip", "WrongCluster", "already member shop")
+		o.pin = newPin(t, "hub")
+		o.want(nil, "depot", depot, "slip", "WrongCluster", "the hub itself", "--self")
+
+		token, remembered := members.NewToken(time.Now().Add(time.Hour))
+		o.create("hub", members.Spec{Self: true, Token: remembered}, members.Status{})
+		o.want(nil, "hub", token, "csr", "Pending")
+		o.pin = newPin(t, "meant")
+		o.want(nil, "depot", depot, "meant", "Pending")
+	})
+}
+
+func TestAMemberOutlivesARestoreButNotARemoval(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		format1 := o.create("shop", members.Spec{}, members.Status{Pin: o.pin})
+		own := o.certificate(pki.Member, format1)
+		o.lead()
+		backup := o.member("shop").Spec
+		o.remove("shop")
+		o.create("shop", backup, members.Status{})
+		if id, _ := o.roster.JoinedID("shop"); id != string(format1.UID) {
+			t.Errorf("a link must show ID %q, and the member has %s", id, format1.UID)
+		}
+		o.want(own, "shop", "", "csr", "Pending")
+		if filed, pin := o.csrs()[0].Annotations[pki.MemberUIDAnnotation], o.member("shop").Status.Pin; filed != string(format1.UID) || pin != o.pin {
+			t.Errorf("renews under ID %s, with the pin %+v in its status", filed, pin)
+		}
+
+		o.remove("shop")
+		o.add("shop")
+		o.want(own, "shop", "", "csr", "WrongToken")
+	})
+}
+
+func TestASnapshotFromBeforeTheJoinLearnsOfItAgain(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		snapshot, token := o.add("shop")
+		o.want(nil, "shop", token, "csr", "Pending")
+		o.put(snapshot)
+		if id, exists := o.roster.JoinedID("shop"); id != "" || !exists {
+			t.Errorf("a link with ID %q would be taken, and the member would stay without a pin", id)
+		}
+		o.want(o.certificate(pki.Member, snapshot), "shop", "", "renewal", "Pending")
+		if id, _ := o.roster.JoinedID("shop"); id != string(snapshot.UID) || o.member("shop").Spec.Pin != o.pin {
+			t.Errorf("after a renewal, the spec is %+v", o.member("shop").Spec)
+		}
+		o.want(nil, "shop", token, "other key", "TokenUsed")
+	})
+}
