@@ -103,8 +103,8 @@ func newServer(ctx context.Context, o *options, p parsed, opened *sockets) (*ser
 	if o.intercept {
 		s.interceptor = dnat.New(dnat.Options{Backend: p.backend, DoorPort: o.address.number, Resync: o.resyncPeriod})
 	}
-	// With a rate limit of their own, callers' tokens cannot delay the Lease.
-	reviews, err := o.newClient(50)
+	// The reviewer paces itself. With a client of its own, it cannot delay the Lease.
+	reviews, err := o.newClient(1000)
 	if err != nil {
 		return nil, err
 	}

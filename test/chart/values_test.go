@@ -101,6 +101,7 @@ func TestValuesThatCannotWorkTogetherAreRefused(t *testing.T) {
 	wantRefused(t, "server: {kind: Deployment, address: example.com}", "server.nodeSelector", "CA's key")
 	wantRefused(t, "server: {kind: Deployment, nodeSelector: {a: b}}", "server.address", "cannot find a Deployment")
 	wantRefused(t, deployment+"  listen: {link: 443}", "server.listen.link", "unprivileged")
+	wantRefused(t, "ports: {https: [10293]}", "server.listen.proxy", "ports.https")
 	wantRefused(t, "ports: {existingConfigMap: mine, http: [9100]}", "ports.http", "no effect")
 }
 

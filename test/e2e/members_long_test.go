@@ -149,6 +149,16 @@ func (s *shop) testReach(t *testing.T) {
 		page, err := fetchThrough(t, cluster.ControlPlane(), "greeter.default.svc."+domain+":80")
 		return errors.Join(err, contains(page, "hello from the greeter"))
 	})
+	stranger, greeter := cluster.Host(lab.Cloud2), "greeter.default.svc."+domain+":80"
+	_, refused := fetchThrough(t, stranger, greeter)
+	check(t, failsWith(refused, "407", "allowedSources.members"))
+	create(t, lab.Namespace, "serviceaccount", "dashboard")
+	create(t, lab.Namespace, "rolebinding", "dashboard", "--clusterrole=culvert-member-services", "--serviceaccount="+lab.Namespace+":dashboard")
+	named := throughProxy(t, stranger, tokenOf(t, lab.Namespace, "dashboard"))
+	eventually(t, "the Service to serve a token", func() error {
+		page, err := fetch(named, "http://"+greeter)
+		return errors.Join(err, contains(page, "hello from the greeter"))
+	})
 	for target, wanted := range map[string][]string{
 		"greeter.default.svc." + domain + ":81":          {"403", "is not listed"},
 		"kubernetes.default.svc." + domain + ":443":      {"403", "is not listed"},

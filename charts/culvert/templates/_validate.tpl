@@ -152,10 +152,10 @@
 {{- if eq (int .Values.ports.kubeletReadOnly) (int .Values.ports.kubelet) }}
   {{- fail (printf "ports.kubeletReadOnly: port %v is already ports.kubelet" .Values.ports.kubelet) }}
 {{- end }}
-{{- if .Values.members.enabled }}
-  {{- range $name, $ports := pick .Values.ports "kubelet" "kubeletReadOnly" "http" "https" }}
-    {{- if include "culvert.portList" $ports | splitList "," | has (toString $server.listen.members) }}
-      {{- fail (printf "server.listen.members: Service culvert needs port %v for ports.%s; choose another" $server.listen.members $name) }}
+{{- range $listener, $port := pick (include "culvert.listeners" . | fromJson) "members" "proxy" }}
+  {{- range $name, $ports := pick $.Values.ports "kubelet" "kubeletReadOnly" "http" "https" }}
+    {{- if include "culvert.portList" $ports | splitList "," | has (toString $port) }}
+      {{- fail (printf "server.listen.%s: Service culvert needs port %v for ports.%s; choose another" $listener $port $name) }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/pprof"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -19,7 +18,6 @@ import (
 	"culvert.dev/culvert/pkg/internal/inbound"
 )
 
-// One source cannot take every place, and so fail the kubelet's probes.
 const maxStatusConnections, maxStatusConnectionsPerSource = 1024, 64
 
 // NewRegistry returns a registry with the Go runtime's and the process's metrics.
@@ -62,34 +60,11 @@ func ServeStatus(ctx context.Context, listener net.Listener, routes http.Handler
 		WriteTimeout:   30 * time.Second,
 		IdleTimeout:    90 * time.Second,
 		MaxHeaderBytes: 16 << 10,
-		ConnState:      limitConnections(),
 		ErrorLog:       log.New(io.Discard, "", 0),
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+	if err := server.Serve(inbound.Limited(listener, maxStatusConnections, maxStatusConnectionsPerSource)); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serving health and metrics: %w", err)
 	}
 	return nil
-}
-
-func limitConnections() func(net.Conn, http.ConnState) {
-	gate := inbound.NewGate(maxStatusConnections, maxStatusConnectionsPerSource)
-	var mu sync.Mutex
-	admitted := map[net.Conn]func(){}
-	return func(conn net.Conn, state http.ConnState) {
-		mu.Lock()
-		defer mu.Unlock()
-		if leave := admitted[conn]; leave != nil && state == http.StateClosed {
-			leave()
-			delete(admitted, conn)
-		}
-		if state != http.StateNew {
-			return
-		}
-		if leave, err := gate.Enter(inbound.Source(conn).Addr()); err == nil {
-			admitted[conn] = leave
-		} else {
-			inbound.Reset(conn)
-		}
-	}
 }

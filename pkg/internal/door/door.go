@@ -137,7 +137,11 @@ type caller struct {
 }
 
 func (c *caller) request(host string, port uint16) Request {
-	return Request{Door: c.door, Source: c.source, Standing: c.standing, Host: host, Port: port}
+	request := Request{Door: c.door, Source: c.source, Standing: c.standing, Host: host, Port: port}
+	if c.door.Egress() { // Whoever got this far has shown a certificate, or may use the socket.
+		request.Standing = OwnHost
+	}
+	return request
 }
 
 // requestWith also takes the token out of the caller's header, if the door wants one.

@@ -9,14 +9,16 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
-	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
 )
 
 const (
-	maxConnections = 1024
-	writeTimeout   = 2 * time.Second
-	acceptPause    = 50 * time.Millisecond
+	maxConnections, maxConnectionsPerSource = 1024, 128
+
+	writeTimeout = 2 * time.Second
+	acceptPause  = 50 * time.Millisecond
 )
 
 // Serve answers on both sockets until ctx ends, which gives nil, or one of them
@@ -40,7 +42,7 @@ func (s *Server) Serve(ctx context.Context, udp net.PacketConn, tcp net.Listener
 	})
 	group.Go(func() error {
 		return run(ctx, &dns.Server{
-			Listener: netutil.LimitListener(fencedListener{tcp, s.admits}, maxConnections),
+			Listener: inbound.Limited(fencedListener{tcp, s.admits}, maxConnections, maxConnectionsPerSource),
 			Handler:  s.handler(ctx, true),
 		})
 	})
@@ -132,6 +134,8 @@ func (l fencedListener) Accept() (net.Conn, error) {
 
 // timedConn limits writes. The DNS library limits only reads.
 type timedConn struct{ net.Conn }
+
+func (c timedConn) NetConn() net.Conn { return c.Conn }
 
 func (c timedConn) Write(p []byte) (int, error) {
 	if err := c.SetWriteDeadline(time.Now().Add(writeTimeout)); err != nil {

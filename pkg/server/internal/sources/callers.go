@@ -49,7 +49,7 @@ func NewCallers(hosts *Hosts, listed map[door.Kind][]netip.Prefix, limits Limits
 // Standing implements door.Callers. Another replica's host is a stranger, since its pods look like it.
 func (c *Callers) Standing(kind door.Kind, source netip.Addr) door.Standing {
 	switch {
-	case kind.Egress() || c.hosts.Own(source):
+	case !source.IsValid() || c.hosts.Own(source): // A Unix socket has no address.
 		return door.OwnHost
 	case Within(c.listed[kind], source):
 		return door.Listed

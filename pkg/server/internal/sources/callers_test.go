@@ -18,7 +18,7 @@ func TestOnlyTheOwnHostAndListedRangesHaveStanding(t *testing.T) {
 	}{
 		{door.PlainHTTP, "10.0.0.1", door.OwnHost},
 		{door.ByName, "::1", door.OwnHost},
-		{door.Connect, "10.9.9.9", door.OwnHost},
+		{door.Connect, "10.9.9.9", door.Stranger},
 		{door.PlainHTTP, "10.244.7.3", door.Listed},
 		{door.ByName, "10.244.7.3", door.Stranger},
 		{door.PlainHTTP, "10.244.8.3", door.Stranger},

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/singleflight"
+	"golang.org/x/time/rate"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -27,8 +28,8 @@ const (
 	retryPause    = 10 * time.Second
 	reviewTimeout = 3 * time.Second
 	maxAnswers    = 4096
-	// One source's wrong tokens cannot crowd out others' reviews.
-	maxReviews, maxReviewsPerSource = 64, 8
+	// These bound the reviews of tokens that are not known to be good.
+	maxReviews, maxReviewsPerSource, reviewsPerSecond = 64, 8, 25
 )
 
 // Right names a resource of API group culvert.dev that exists only in RBAC rules.
@@ -53,6 +54,7 @@ type Reviewer struct {
 	granted, denied *lru.Cache
 	reviews         singleflight.Group
 	underWay        *inbound.Gate
+	pace            *rate.Limiter
 }
 
 // answer has a user or a refusal.
@@ -66,7 +68,7 @@ type answer struct {
 func NewReviewer(client kubernetes.Interface, namespace string) *Reviewer {
 	return &Reviewer{
 		client: client, namespace: namespace, granted: lru.New(maxAnswers), denied: lru.New(maxAnswers),
-		underWay: inbound.NewGate(maxReviews, maxReviewsPerSource),
+		underWay: inbound.NewGate(maxReviews, maxReviewsPerSource), pace: rate.NewLimiter(reviewsPerSecond, reviewsPerSecond),
 	}
 }
 
@@ -95,8 +97,18 @@ func (r *Reviewer) kept(key string) answer {
 }
 
 func (r *Reviewer) renew(ctx context.Context, source netip.Addr, key, token string, right Right) answer {
-	got, err := r.review(ctx, source, token, right)
-	now, last := time.Now(), r.kept(key)
+	// A good token waits for no other, or crowding the reviews would pass for an outage.
+	last := r.kept(key)
+	if last.user == "" {
+		leave, err := r.underWay.Enter(source)
+		if err != nil {
+			return answer{why: refusal.New(refusal.Limit, "", "too many new tokens are being checked at once; try again")}
+		}
+		defer leave()
+		time.Sleep(r.pace.Reserve().Delay())
+	}
+	got, err := r.review(ctx, token, right)
+	now := time.Now()
 	switch {
 	case err == nil && got.why == nil:
 		got.given, got.due = now, now.Add(yesTime)
@@ -115,12 +127,7 @@ func (r *Reviewer) renew(ctx context.Context, source netip.Addr, key, token stri
 }
 
 // review returns an error only if it got no answer.
-func (r *Reviewer) review(ctx context.Context, source netip.Addr, token string, right Right) (answer, error) {
-	leave, err := r.underWay.Enter(source)
-	if err != nil {
-		return answer{}, refusal.New(refusal.Limit, "", "too many new tokens are being checked at once; try again")
-	}
-	defer leave()
+func (r *Reviewer) review(ctx context.Context, token string, right Right) (answer, error) {
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
 

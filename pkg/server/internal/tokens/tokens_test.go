@@ -87,14 +87,29 @@ func TestAGoodTokenOutlastsAnOutageAndAFloodOfBadOnes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(t)
 		c.want("good", NodePorts, "prometheus")
+		granted := time.Now()
 		for i := range maxAnswers + 1 {
 			c.want(fmt.Sprint(i), NodePorts, "Unauthorized")
 		}
 		c.down = true
-		time.Sleep(outageTime - retryPause)
+		time.Sleep(outageTime - retryPause - time.Since(granted))
 		c.want("good", NodePorts, "prometheus")
 		c.want("new", NodePorts, "NotReady")
 		time.Sleep(retryPause)
 		c.want("good", NodePorts, "NotReady")
+	})
+}
+
+func TestCrowdingTheReviewsKeepsNoRightAlive(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		c.want("good", NodePorts, "prometheus")
+		for range maxReviewsPerSource {
+			c.reviewer.underWay.Enter(netip.Addr{})
+		}
+		c.want("new", NodePorts, "Limit")
+		c.right = Connect
+		time.Sleep(yesTime)
+		c.want("good", NodePorts, "Unauthorized")
 	})
 }
