@@ -121,7 +121,7 @@ func testHeaderLimit(t *testing.T, from *lab.Host) {
 	}
 	later := tally{doorLimits.metric, `outcome="BadRequest"`, doorLimits.message}
 	later.expect(t, 1, func() {
-		check(t, contains(answerTo(t, from, httpPort, "GET / HTTP/1.1\r\nHost: nobody\r\n\r\n"+large), "no node is named", "431 "))
+		check(t, contains(answerTo(t, from, httpPort, "GET / HTTP/1.1\r\nHost: edge-a:10250\r\n\r\n"+large), "to an HTTPS server", "431 "))
 	})
 }
 
