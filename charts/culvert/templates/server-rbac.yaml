@@ -108,6 +108,10 @@ rules:
     resources: [daemonsets]
     resourceNames: [culvert-server]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [{{ quote .Release.Namespace }}]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

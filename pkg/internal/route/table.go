@@ -9,7 +9,6 @@ package route
 import (
 	"iter"
 	"maps"
-	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -27,12 +26,23 @@ type Node struct {
 	Undeclared bool
 	// Created is in seconds. The apiserver sets it, so it is no node's word.
 	Created int64
+	// Offline is when the node's kubelet was found silent, in seconds, or zero.
+	Offline int64
 	// Addresses are in order of preference.
 	Addresses []netip.Addr
 	// Hostname is the node's Hostname address, if it has one that may serve as an alias.
 	Hostname string
 	// Tunnel holds addresses that the server gave an edge node. They lead to it alone.
 	Tunnel []netip.Addr
+	// Pods holds edge nodes' addresses that lie in the pod range of this undeclared node.
+	Pods []netip.Addr
+}
+
+// Outranks reports whether n has the better claim to an address of an edge node. No edge
+// node takes a cloud node's address. But a node often joins before it is labelled, so one
+// that is undeclared does not take the address of an edge node that was at work before it.
+func (n *Node) Outranks(edge *Node) bool {
+	return !n.Edge && (!n.Undeclared || n.Created <= edge.Created || edge.Offline != 0 && edge.Offline < n.Created)
 }
 
 // Table finds nodes by name and by address.
@@ -67,8 +77,10 @@ func NewTable(nodes []Node, reserved func(netip.Addr) bool) *Table {
 	for _, node := range nodes {
 		node.Addresses = usable(node.Addresses, func(address netip.Addr) bool { return tunnel[address] || reserved(address) })
 		t.nodes[node.Name] = &node
-		for _, address := range slices.Concat(node.Addresses, node.Tunnel) {
-			t.claimants[address] = append(t.claimants[address], &node)
+		for _, address := range slices.Concat(node.Addresses, node.Tunnel, node.Pods) {
+			if claimants := t.claimants[address]; len(claimants) == 0 || claimants[len(claimants)-1] != &node {
+				t.claimants[address] = append(claimants, &node)
+			}
 		}
 	}
 	for _, claimants := range t.claimants {
@@ -132,6 +144,9 @@ func (t *Table) IsEdgeAddress(address netip.Addr) bool {
 // Claimants returns the nodes that have an address, sorted. Do not change the slice.
 func (t *Table) Claimants(address netip.Addr) []*Node { return t.claimants[address.Unmap()] }
 
+// Len counts the nodes.
+func (t *Table) Len() int { return len(t.nodes) }
+
 // Nodes yields every node, in no order.
 func (t *Table) Nodes() iter.Seq[*Node] { return maps.Values(t.nodes) }
 
@@ -184,18 +199,10 @@ func (t *Table) Clashes() []Clash {
 	return clashes
 }
 
-// cloudOwner returns the cloud node that an address belongs to, or nil. An edge
-// node never takes one's address. But a node often joins before it is labelled,
-// so one that is undeclared does not take an older edge node's either.
+// cloudOwner returns the cloud node that an address belongs to, or nil.
 func cloudOwner(claimants []*Node) *Node {
-	oldestEdge := int64(math.MaxInt64)
 	for _, node := range claimants {
-		if node.Edge {
-			oldestEdge = min(oldestEdge, node.Created)
-		}
-	}
-	for _, node := range claimants {
-		if !node.Edge && (!node.Undeclared || node.Created <= oldestEdge) {
+		if !node.Edge && !slices.ContainsFunc(claimants, func(other *Node) bool { return other.Edge && !node.Outranks(other) }) {
 			return node
 		}
 	}

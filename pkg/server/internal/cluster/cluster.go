@@ -67,7 +67,7 @@ func NewWatcher(options Options) *Watcher {
 	changed := func(string) { w.bell.Ring() }
 	core := options.Client.CoreV1()
 	w.nodes = kube.NewMirror(core.Nodes(), kube.Selection{}, func(n *corev1.Node) node { return trimNode(n, options.EdgeSelector) }, changed)
-	w.nodes.Quiet = sameView
+	w.nodes.Quiet = func(old, current node) bool { return w.Views.Get().unchangedBy(old, current) }
 	w.services = kube.NewMirror(core.Services(""), kube.Selection{}, func(s *corev1.Service) Service { return trimService(s, options.Namespace) }, changed)
 	return w
 }

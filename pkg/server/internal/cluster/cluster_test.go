@@ -12,6 +12,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/nodes"
 	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/internal/route"
 )
 
@@ -67,6 +68,53 @@ func TestNoAddressInAPodRangeIsCaptured(t *testing.T) {
 	for i, want := range []string{"node cp", "node vm", "node vm", "routes to pods", "intercept.exclude"} {
 		if got := view.Withheld[netip.MustParseAddr(reported[i])]; !strings.Contains(got, want) {
 			t.Errorf("%s is %q, want %q", reported[i], got, want)
+		}
+	}
+}
+
+func TestANewerNodeTakesNoAddressOfAnEdgeNodeAtWork(t *testing.T) {
+	const address = "192.168.3.10"
+	edge, _ := nodes.ParseEdgeSelector("edge=true")
+	at := func(second int64) metav1.Time { return metav1.Unix(second, 0) }
+	reports := corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: address}}}
+	podRange := corev1.NodeSpec{PodCIDRs: []string{"192.168.3.0/24"}}
+	for name, c := range map[string]struct {
+		other   corev1.Node
+		label   string
+		offline int64
+		want    string
+	}{
+		"the same address":                {corev1.Node{Status: reports}, "other", 0, "captured AmbiguousAddress"},
+		"a pod range around it":           {corev1.Node{Spec: podRange}, "other", 0, "captured AmbiguousAddress"},
+		"an edge node's pod range":        {corev1.Node{Spec: podRange}, "edge", 0, "captured shop"},
+		"a declared node's pod range":     {corev1.Node{Spec: podRange}, route.CloudLabel, 0, "UnknownNode"},
+		"the edge node goes offline next": {corev1.Node{Status: reports}, "other", 300, "captured AmbiguousAddress"},
+		"it had gone before":              {corev1.Node{Status: reports}, "other", 150, "newer"},
+		"it had gone before the range":    {corev1.Node{Spec: podRange}, "other", 150, "UnknownNode"},
+	} {
+		shop := corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "shop", CreationTimestamp: at(100), Labels: map[string]string{"edge": "true"}}, Status: reports}
+		online := trimNode(&shop, edge)
+		if c.offline != 0 {
+			shop.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionUnknown, LastTransitionTime: at(c.offline)}}
+		}
+		c.other.ObjectMeta = metav1.ObjectMeta{Name: "newer", CreationTimestamp: at(200), Labels: map[string]string{c.label: "true"}}
+		all := map[string]node{"shop": trimNode(&shop, edge), "newer": trimNode(&c.other, edge)}
+		view := newView(Options{}, all, nil, ports.Set{}, &tunnelAddresses{})
+		got := strings.Repeat("captured ", len(view.Table.Captured()))
+		if decision, err := view.Table.Decide(address); err != nil {
+			got += string(refusal.From(err).Reason)
+		} else {
+			got += decision.Node.Name
+		}
+		if got != c.want {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+		if c.offline != 0 && view.unchangedBy(all["shop"], online) {
+			t.Errorf("%s: the edge node's return would go unnoticed", name)
+		}
+		delete(all, "newer")
+		if !newView(Options{}, all, nil, ports.Set{}, &tunnelAddresses{}).unchangedBy(all["shop"], online) {
+			t.Errorf("%s: alone, its return causes work", name)
 		}
 	}
 }

@@ -9,18 +9,26 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/route"
 )
 
 const podRoutesPeriod = 5 * time.Second
 
-// foreign holds the ranges whose addresses are no edge node's, each with the words for whose they are.
+// foreign holds the ranges whose addresses are no edge node's.
 type foreign struct {
-	owners  map[netip.Prefix]string
+	owners  map[netip.Prefix]owner
 	lengths []int // of those ranges, so that a lookup does not grow with the fleet
+}
+
+type owner struct {
+	words string
+	node  *route.Node // if the range is a Node's
 }
 
 // foreignRanges passes over a Node's pod range that is larger than the usual one
 // and the control plane's. A kubelet can choose its own, and so could take a whole fleet out of the rules.
+// It passes over edge nodes' too, which hold no cloud pod.
 func foreignRanges(nodes map[string]node, excluded, podRoutes []netip.Prefix) foreign {
 	shortest := map[int]int{32: 24, 128: 64} // by the length of the family's addresses
 	for _, n := range nodes {
@@ -30,19 +38,19 @@ func foreignRanges(nodes map[string]node, excluded, podRoutes []netip.Prefix) fo
 			}
 		}
 	}
-	owners := map[netip.Prefix]string{}
-	for _, r := range podRoutes {
-		owners[r.Masked()] = "which the server's host routes to pods"
-	}
+	owners := map[netip.Prefix]owner{}
 	for name, n := range nodes {
 		for _, r := range n.podRanges {
-			if r.Bits() >= shortest[r.Addr().BitLen()] {
-				owners[r.Masked()] = "the pod range of node " + name
+			if !n.Edge && r.Bits() >= shortest[r.Addr().BitLen()] {
+				owners[r.Masked()] = owner{"the pod range of node " + name, &n.Node}
 			}
 		}
 	}
+	for _, r := range podRoutes {
+		owners[r.Masked()] = owner{words: "which the server's host routes to pods"}
+	}
 	for _, r := range excluded {
-		owners[r.Masked()] = "which the chart's intercept.exclude lists"
+		owners[r.Masked()] = owner{words: "which the chart's intercept.exclude lists"}
 	}
 	lengths := map[int]bool{}
 	for r := range owners {
@@ -51,14 +59,20 @@ func foreignRanges(nodes map[string]node, excluded, podRoutes []netip.Prefix) fo
 	return foreign{owners, slices.Sorted(maps.Keys(lengths))}
 }
 
-// owner completes "the address is", or is empty.
-func (f foreign) owner(address netip.Addr) string {
+// whose completes "the address is", if it is not that edge node's. Otherwise it
+// names the node, if there is one, that has a doubtful claim to it for its pods.
+func (f foreign) whose(address netip.Addr, edge *route.Node) (words, rival string) {
 	for _, length := range f.lengths {
-		if r, _ := address.Prefix(length); f.owners[r] != "" {
-			return fmt.Sprintf("in %s, %s", r, f.owners[r])
+		r, _ := address.Prefix(length)
+		switch o, found := f.owners[r]; {
+		case !found:
+		case o.node == nil || o.node.Outranks(edge):
+			return fmt.Sprintf("in %s, %s", r, o.words), ""
+		default:
+			rival = o.node.Name
 		}
 	}
-	return ""
+	return "", rival
 }
 
 // readPodRoutes keeps the last ranges if it fails.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"reflect"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -39,10 +40,18 @@ func trimNode(n *corev1.Node, edge nodes.EdgeSelector) node {
 	return trimmed
 }
 
-// sameView is true of a change that no view would show.
-func sameView(old, current node) bool {
+// unchangedBy is true of a change that a new view would not show. Edge nodes go
+// offline all day, which matters only to those whose address is contested.
+func (v *View) unchangedBy(old, current node) bool {
 	old.connected = current.connected
+	if v != nil && !slices.ContainsFunc(current.Addresses, v.contested) {
+		old.Offline = current.Offline
+	}
 	return reflect.DeepEqual(old, current)
+}
+
+func (v *View) contested(address netip.Addr) bool {
+	return v.Withheld[address] != "" || slices.ContainsFunc(v.Table.Claimants(address), func(n *route.Node) bool { return n.Undeclared })
 }
 
 // Service is what is kept of a Service.

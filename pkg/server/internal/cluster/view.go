@@ -67,14 +67,17 @@ func newView(options Options, nodes map[string]node, services map[string]Service
 	all := make([]route.Node, 0, len(nodes))
 	foreign := foreignRanges(nodes, options.Excluded, podRoutes)
 	v.Withheld = map[netip.Addr]string{}
-	withhold := func(address netip.Addr) bool {
+	contested := map[string][]netip.Addr{}
+	withhold := func(address netip.Addr, edge *route.Node) bool {
 		address = address.Unmap().WithZone("")
-		why := foreign.owner(address)
+		why, rival := foreign.whose(address, edge)
 		if serviceAddresses[address] {
 			why = "a Service's"
 		}
 		if why != "" {
 			v.Withheld[address] = why
+		} else if rival != "" && address.IsGlobalUnicast() {
+			contested[rival] = append(contested[rival], address)
 		}
 		return why != ""
 	}
@@ -84,7 +87,7 @@ func newView(options Options, nodes map[string]node, services map[string]Service
 			n.Hostname = ""
 		}
 		if n.Edge {
-			n.Addresses = slices.DeleteFunc(slices.Clone(n.Addresses[:min(len(n.Addresses), route.MaxAddresses)]), withhold)
+			n.Addresses = slices.DeleteFunc(slices.Clone(n.Addresses[:min(len(n.Addresses), route.MaxAddresses)]), func(a netip.Addr) bool { return withhold(a, &n.Node) })
 		}
 		all = append(all, n.Node)
 		if n.Edge {
@@ -92,6 +95,9 @@ func newView(options Options, nodes map[string]node, services map[string]Service
 		} else if n.controlPlane {
 			v.ControlPlane = append(v.ControlPlane, n.Name)
 		}
+	}
+	for i := range all {
+		all[i].Pods = contested[all[i].Name]
 	}
 	slices.Sort(v.ControlPlane)
 	v.Table = route.NewTable(all, func(address netip.Addr) bool { return serviceAddresses[address] })

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
-	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -57,11 +56,10 @@ func (w *Watch) None(ctx context.Context) (reason string) {
 	return w.deselected(ctx, &corev1.Pod{Spec: set.Spec.Template.Spec})
 }
 
-// namespaceEnds asks by a dry run, as the server may not read its namespace. Pods are the first of its objects to go.
+// namespaceEnds matters because pods are the first of a namespace's objects to go.
 func (w *Watch) namespaceEnds(ctx context.Context) bool {
-	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{GenerateName: "culvert-"}}
-	_, err := w.client.CoordinationV1().Leases(w.namespace).Create(ctx, lease, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
-	return apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause)
+	namespace, err := w.client.CoreV1().Namespaces().Get(ctx, w.namespace, metav1.GetOptions{})
+	return err == nil && namespace.DeletionTimestamp != nil
 }
 
 func (w *Watch) deselected(ctx context.Context, pod *corev1.Pod) (reason string) {

@@ -73,9 +73,7 @@ func TestDoubtIsNoReason(t *testing.T) {
 
 func TestNoneFollowsInANamespaceThatEnds(t *testing.T) {
 	client := fake.NewSimpleClientset(&appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "server"}})
-	refusal := apierrors.NewForbidden(corev1.Resource("leases"), "", errors.New("it is being terminated"))
-	refusal.ErrStatus.Details.Causes = []metav1.StatusCause{{Type: corev1.NamespaceTerminatingCause}}
-	failing(client, "create", "leases", refusal)
+	client.Tracker().Add(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "ns", DeletionTimestamp: new(metav1.Now())}})
 	if got := NewWatch(client, "ns", "server", "host").None(t.Context()); !strings.Contains(got, "namespace") {
 		t.Errorf("got %q", got)
 	}

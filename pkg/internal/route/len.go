@@ -1,4 +1,0 @@
-package route
-
-// Len counts the nodes.
-func (t *Table) Len() int { return len(t.nodes) }
