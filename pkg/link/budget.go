@@ -57,6 +57,13 @@ func (b *Budget) Admit(places int) (leave func(), err error) {
 	return sync.OnceFunc(func() { b.leave(places) }), nil
 }
 
+// Occupy is Admit for a stream that is open already, and so cannot be refused.
+// What it overdraws is made up for by refusing new ones.
+func (b *Budget) Occupy(places int) (leave func()) {
+	b.taken.Add(int64(places))
+	return sync.OnceFunc(func() { b.leave(places) })
+}
+
 func (b *Budget) enter(places int) *Error {
 	if b.taken.Add(int64(places)) > int64(b.plan.Places) {
 		b.leave(places)
@@ -72,11 +79,14 @@ func (b *Budget) leave(places int) { b.taken.Add(-int64(places)) }
 type use int
 
 const (
-	forHeadStart   use = 6 // credit that nobody has asked for
-	forIntake      use = 3
-	forLargeWindow use = 2
-	forTransit     use = 1
-	forSmallWindow use = 0
+	forHeadStart use = 6 // credit that nobody has asked for
+	// forCrowdsTransit leaves room for the free buffers, of all sizes, that a crowd leaves in the pools.
+	forCrowdsTransit use = 5
+	forWideIntake    use = 4 // A connection keeps it while idle.
+	forIntake        use = 2
+	forLargeWindow   use = 2
+	forTransit       use = 1
+	forSmallWindow   use = 0
 	// forLeastTransit overdraws, so that stalled streams cannot slow the others further.
 	forLeastTransit use = -1
 )
@@ -95,6 +105,9 @@ func (b *Budget) available(u use) int { return b.free() - b.plan.Spare/8*int(u) 
 
 // mayMove reports whether n more bytes may be in transit.
 func (b *Budget) mayMove(u use, n int) bool {
+	if u == forTransit && b.crowded() {
+		u = forCrowdsTransit
+	}
 	return int(b.transit.Load())+n < b.vacant() || n < b.available(u)
 }
 
@@ -110,13 +123,4 @@ func (b *Budget) take(u use, n int) bool {
 		return false
 	}
 	return true
-}
-
-// share grants up to want bytes to someone who already holds some, such that
-// nobody holds more than twice what is left for everyone else.
-func (b *Budget) share(u use, want, held int) int {
-	if n := min(want, (2*b.available(u)-held)/3); n > 0 && b.take(u, n) {
-		return n
-	}
-	return 0
 }

@@ -28,14 +28,10 @@ func TestStalledStreamsAndTheirSocketsKeepToTheBudget(t *testing.T) {
 		p := newPair(t)
 		p.agentConfig.Budget = Divide(total, streams, socket.Local).Budget()
 		p.connect(t, dialed, accepted)
-		target := must(net.Listen("tcp", "127.0.0.1:0"))
-		defer target.Close()
 		add := func() (caller, callee, back net.Conn, far *Stream) {
 			near, far := p.open(t)
-			back = socket.Adopt(must((&net.Dialer{Control: socket.Local.Control}).Dial("tcp", target.Addr().String())))
-			callee = must(target.Accept())
+			back, callee = dialLocal(t)
 			caller, front := tcpPair(t)
-			t.Cleanup(func() { callee.Close() })
 			startJoin(front, near)
 			startJoin(far, back)
 			return caller, callee, back, far

@@ -12,12 +12,6 @@ import (
 	"culvert.dev/culvert/pkg/internal/socket"
 )
 
-// orphanTime is how long the last bytes of a caller that has gone may wait for a
-// target that reads nothing.
-const orphanTime = 10 * time.Second
-
-var errOrphaned = &Error{CodeAborted, "the caller has gone, and the target does not read what it left"}
-
 // copier is one direction of a join.
 type copier struct {
 	join     *join
@@ -26,14 +20,11 @@ type copier struct {
 	watch    *socket.Watch // on from, while this copier does not read it
 	copied   atomic.Int64
 
-	widened int  // what run has taken from the budget for the intake of from
-	done    bool // guarded by the join's lock
+	done bool // guarded by the join's lock
 
 	writing  sync.Mutex // held during each write, and guards the rest
 	writeErr error
-	ended    bool      // to has been given the end of file
-	goneAt   time.Time // since when to is gone and the opposite copier stuck at stuckAt
-	stuckAt  int64
+	ended    bool // to has been given the end of file
 }
 
 func (c *copier) init(j *join, from, to *side, opposite *copier) {
@@ -54,7 +45,7 @@ func (c *copier) run() {
 	c.watch.Start()
 	<-c.join.over
 	c.watch.Stop()
-	c.join.budget.refund(c.widened)
+	c.join.budget.refund(c.from.intake.close())
 }
 
 func (c *copier) conclude(readErr, writeErr error) {
@@ -85,11 +76,14 @@ func unwanted(err error) bool {
 
 // stopped ends this direction. Unless err is nil or means unwanted, it aborts both.
 func (c *copier) stopped(err error) {
-	if err == nil || unwanted(err) {
-		c.join.done(c)
-	} else {
+	if err != nil && !unwanted(err) {
 		c.join.fail(err)
+		return
 	}
+	if err != nil && c == &c.join.back && !c.join.orphaned.Swap(true) {
+		c.join.watchOrphan(c.opposite.copied.Load(), time.Now())
+	}
+	c.join.done(c)
 }
 
 // swallowedReset returns the error if a write learnt that the destination was
@@ -117,29 +111,19 @@ func (c *copier) hungUp() {
 		c.writeErr = syscall.EPIPE // So a Unix socket's peer has closed.
 	}
 	err := c.writeErr
-	if unwanted(err) && c.to == &c.join.caller && c.orphaned() {
-		err = errOrphaned
-	}
 	c.writing.Unlock()
 	if err != nil {
 		c.stopped(err)
 	}
 }
 
-// orphaned reports whether the opposite copier has been stuck for orphanTime.
-// While the link is down, that is no fault of the target's.
-func (c *copier) orphaned() bool {
-	copied, st := c.opposite.copied.Load(), c.from.stream
-	if c.goneAt.IsZero() || copied != c.stuckAt || st != nil && st.session.State() != Connected {
-		c.goneAt, c.stuckAt = time.Now(), copied
-	}
-	return time.Since(c.goneAt) >= orphanTime
-}
-
 // write writes all of p or, unless wait is set, what a direct socket takes at once.
 func (c *copier) write(p []byte, wait bool) (n int, err error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
+	if wait && c.writeErr == nil && c.endangers() {
+		c.writeErr = c.to.intake.absorb(c.join.budget)
+	}
 	switch {
 	case c.writeErr != nil:
 	case wait:

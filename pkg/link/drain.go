@@ -56,6 +56,9 @@ func (st *Stream) deliver(wait bool) error {
 	return err
 }
 
+// endangers reports whether a write could cost the target's answer.
+func (c *copier) endangers() bool { return c == &c.join.forth && c.to.intake.endangered(c.join.budget) }
+
 // inFlight is how much a socket may have sent without an acknowledgement, which a
 // healthy peer delays, before the rest counts as held.
 func (st *Stream) inFlight() int {
@@ -65,8 +68,10 @@ func (st *Stream) inFlight() int {
 	return st.window.size / 2
 }
 
+// flushDue reports whether the queued bytes hold something up. Otherwise more data
+// can come, and the kernel is asked again then.
 func (st *Stream) flushDue() bool {
-	return st.queued > 0 && (st.gotEnd || st.window.waiting() || st.queued >= st.window.size/4)
+	return st.queued > 0 && (st.gotEnd || st.window.waiting())
 }
 
 // flush waits for the socket's queue to empty, releasing the lock meanwhile.
@@ -92,7 +97,7 @@ func (st *Stream) deliverDirectly() {
 	if st.delivering {
 		return
 	}
-	if st.joined != nil && st.joined.to.direct {
+	if st.joined != nil && st.joined.to.direct && !st.joined.endangers() {
 		_ = st.deliver(false) // After an error the data stays, and drain meets the error again.
 	}
 	if !st.inbox.empty() || st.gotEnd || st.flushDue() || st.err != nil || st.closed {

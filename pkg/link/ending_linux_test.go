@@ -79,7 +79,7 @@ func TestAUnixCallerTellsACutFromAnEnd(t *testing.T) {
 		caller, front := unixPair(t)
 		wantTransfer(t, caller, front, 40) // As a door reads a header.
 		done := startJoin(front, near)
-		for _, size := range []int{1, 3 << 20, 1, 1, 500} {
+		for _, size := range []int{1, 3 << 20, 1, 1, 5000} {
 			wantTransfer(t, caller, far, size)
 		}
 		wantTransfer(t, far, caller, 1<<20)
@@ -111,19 +111,30 @@ func TestALateWriteCostsNoneOfTheAnswer(t *testing.T) {
 	}
 }
 
+// dialLocal connects as an agent does.
+func dialLocal(t testing.TB) (back, callee net.Conn) {
+	l := must(net.Listen("tcp", "127.0.0.1:0"))
+	defer l.Close()
+	back = socket.Adopt(must((&net.Dialer{Control: socket.Local.Control}).Dial("tcp", l.Addr().String())))
+	callee = must(l.Accept())
+	t.Cleanup(func() { back.Close(); callee.Close() })
+	return back, callee
+}
+
 // A target may answer in full and close, and then be reset by a late write.
 func TestAnAnswerOutlivesTheResetOfItsClosedSender(t *testing.T) {
-	const size = 30 << 10
-	near, far := loopbackPairWith(t, NewBudget(0)).open(t)
-	back, callee := tcpPair(t)
-	startJoin(far, back)
-	must(callee.Write(make([]byte, size)))
-	callee.Close()
-	await(t, "the end of the credit", far.is(func() bool { return far.credit == 0 }))
-	must(near.Write([]byte{0}))
-	await(t, "the join to learn of the reset", func() bool { return socket.Of(back).HungUp() })
-	if got, err := io.Copy(io.Discard, near); got != size || err != nil {
-		t.Errorf("the caller got %d of %d bytes, then %v", got, size, err)
+	for _, size := range []int64{30 << 10, 100 << 10} {
+		near, far := loopbackPairWith(t, NewBudget(0)).open(t)
+		back, callee := dialLocal(t)
+		startJoin(far, back)
+		must(callee.Write(make([]byte, size)))
+		callee.Close()
+		await(t, "the end of the credit", far.is(func() bool { return far.credit == 0 }))
+		must(near.Write([]byte{0}))
+		await(t, "the reset", socket.Of(back).HungUp)
+		if got, err := io.Copy(io.Discard, near); got != size || err != nil {
+			t.Errorf("the caller got %d of %d bytes, then %v", got, size, err)
+		}
 	}
 }
 
@@ -168,17 +179,30 @@ func TestAResetAfterAHalfCloseEndsTheStream(t *testing.T) {
 	})
 }
 
-// A Unix caller cannot reset, so its last bytes wait for the target, but not for ever.
-func TestAUnixCallerThatHasGoneFreesItsStream(t *testing.T) {
+// What a caller leaves waits for the target, but not while others need the place.
+func TestACallerThatHasGoneFreesItsStream(t *testing.T) {
 	t.Parallel()
-	near, far := loopbackPair(t).open(t)
+	onePlace := func() *Budget { return Plan{Places: 1, Spare: 16 << 20}.Budget() }
+	near, _ := loopbackPairWith(t, onePlace()).open(t)
 	caller, front := unixPair(t)
-	done := startJoin(front, near)
+	atTheServer := startJoin(front, near)
 	fill(caller)
 	caller.Close()
-	await(t, "the reset", far.is(func() bool { return far.err != nil }))
-	if err := (<-done).err; !errors.Is(err, errOrphaned) {
-		t.Errorf("Join returned %v", err)
+
+	p := newPair(t)
+	p.agentConfig.Budget = onePlace()
+	dialed, accepted := tcpPair(t)
+	near, far := p.connect(t, dialed, accepted).open(t)
+	back, _ := net.Pipe()
+	atTheAgent := startJoin(far, back)
+	must(near.Write([]byte("unread")))
+	near.Close()
+
+	for _, done := range []<-chan joinResult{atTheServer, atTheAgent} {
+		await(t, "Join to return", func() bool { return len(done) > 0 })
+		if err := (<-done).err; !errors.Is(err, errOrphaned) {
+			t.Errorf("Join returned %v", err)
+		}
 	}
 }
 

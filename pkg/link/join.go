@@ -1,10 +1,12 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"culvert.dev/culvert/pkg/internal/socket"
 )
@@ -22,12 +24,13 @@ import (
 // If a net.Conn has a SyscallConn method, Join may use that socket directly.
 // Buffers come from the budget of a side that is a Stream.
 func Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err error) {
-	return NewBudget(defaultBudget).Join(caller, target)
+	return (*Budget)(nil).Join(caller, target)
 }
 
 // Join is the function Join, with buffers from b if neither side is a Stream.
+// A nil b is the default, as in a Config.
 func (b *Budget) Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err error) {
-	j := newJoin(b, caller, target)
+	j := newJoin(cmp.Or(b, NewBudget(defaultBudget)), caller, target)
 	// An idle stream costs mostly stacks, so one direction runs on this goroutine:
 	// the one whose calls are shallow, if there is a choice.
 	here, there := &j.forth, &j.back
@@ -45,10 +48,11 @@ type side struct {
 	stream *Stream       // if it is one
 	socket socket.Socket // beneath it, if it is a connection
 	direct bool          // its bytes are the socket's
+	intake intake
 }
 
-func newSide(of io.ReadWriteCloser) side {
-	s := side{ReadWriteCloser: of}
+func (s *side) init(of io.ReadWriteCloser) {
+	s.ReadWriteCloser = of
 	switch of := of.(type) {
 	case *Stream:
 		s.stream = of
@@ -58,8 +62,8 @@ func newSide(of io.ReadWriteCloser) side {
 		if s.direct = s.socket.Exists(); !s.direct {
 			s.socket = socket.Of(of)
 		}
+		s.intake.init(s.socket)
 	}
-	return s
 }
 
 func (s *side) closeWrite() error {
@@ -97,6 +101,7 @@ type join struct {
 	budget         *Budget
 	caller, target side
 	forth, back    copier
+	orphaned       atomic.Bool // the caller reads no more
 
 	mu     sync.Mutex
 	ending bool
@@ -105,7 +110,9 @@ type join struct {
 }
 
 func newJoin(budget *Budget, caller, target io.ReadWriteCloser) *join {
-	j := &join{budget: budget, caller: newSide(caller), target: newSide(target), over: make(chan struct{})}
+	j := &join{budget: budget, over: make(chan struct{})}
+	j.caller.init(caller)
+	j.target.init(target)
 	j.forth.init(j, &j.caller, &j.target, &j.back)
 	j.back.init(j, &j.target, &j.caller, &j.forth)
 	for _, c := range []*copier{&j.forth, &j.back} {

@@ -35,7 +35,7 @@ type refusal struct {
 	why *Error
 }
 
-// add needs a place in the budget, which remove gives back.
+// add needs its places in the budget, which remove gives back.
 func (m *mux) add(id uint64, target Target) *Stream {
 	st := &Stream{
 		mux: m, id: id, target: target, credit: m.firstCredit, window: newWindow(&m.budget),
@@ -55,10 +55,19 @@ func (m *mux) remove(st *Stream) {
 	if m.streams[st.id] != st {
 		return
 	}
-	m.budget.leave(1)
+	m.budget.leave(m.places(st.id))
 	if delete(m.streams, st.id); len(m.streams) == 0 {
 		m.streams = nil
 	}
+}
+
+// places is what a stream takes of the budget. An opener that named no first
+// window may send much more than one place holds.
+func (m *mux) places(id uint64) int {
+	if size := m.budget.plan.PlaceSize; size > 0 && !m.openedHere(id) {
+		return 1 + (m.budget.first-firstWindow+size-1)/size
+	}
+	return 1
 }
 
 func (m *mux) openedHere(id uint64) bool { return id%2 == m.nextID%2 }
@@ -118,7 +127,7 @@ func (m *mux) accept(id uint64, target Target, deny *Error) (*Stream, *Error) {
 		deny = tooManyStreams(m.maxStreams)
 	}
 	if deny == nil {
-		deny = m.budget.enter(1)
+		deny = m.budget.enter(m.places(id))
 	}
 	if deny == nil {
 		return m.add(id, target), nil

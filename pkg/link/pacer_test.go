@@ -117,6 +117,7 @@ func TestBulkInBothDirections(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newPair(t).over(t, &path{rate: 10 * megabit, rtt: 50 * time.Millisecond})
 		near, far := p.open(t)
+		time.Sleep(time.Second) // So that each side has measured the empty path, as on any link in use.
 		down, up := flood(near, far), flood(far, near)
 		time.Sleep(2 * time.Second)
 		for _, arrived := range []*atomic.Int64{down, up} {

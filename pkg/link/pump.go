@@ -1,9 +1,8 @@
 package link
 
 import (
+	"cmp"
 	"math"
-
-	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -11,7 +10,6 @@ const (
 	leastRead = 4 << 10
 	// maxBlockingRead is for a source that keeps the buffer while it is idle.
 	maxBlockingRead = 32 << 10
-	maxIntake       = 256 << 10
 )
 
 // pump is the state of a copier whose source is no Stream. It reads only what
@@ -25,14 +23,10 @@ type pump struct {
 	credit  int
 	buffer  *chunk
 	charged int // for the buffer
-
-	intake, firstIntake socket.Intake
-	sinceWidened        int
 }
 
 func (c *copier) pump() (readErr, writeErr error) {
-	p := &pump{copier: c, budget: c.join.budget, size: leastRead, credit: math.MaxInt, intake: c.from.socket.Intake()}
-	p.firstIntake = p.intake
+	p := &pump{copier: c, budget: c.join.budget, size: leastRead, credit: math.MaxInt}
 	for readErr == nil && writeErr == nil {
 		c.watch.Start()
 		if st := c.to.stream; st != nil {
@@ -84,6 +78,11 @@ func (p *pump) charge() bool {
 
 // TakeBack implements socket.Lender.
 func (p *pump) TakeBack() {
+	p.from.intake.backedUp.Store(false) // There was nothing to read.
+	p.release()
+}
+
+func (p *pump) release() {
 	p.buffer.free()
 	if p.brief() {
 		p.budget.move(-p.charged)
@@ -95,9 +94,10 @@ func (p *pump) TakeBack() {
 
 func (p *pump) read() (err error) {
 	var n int
+	fullRead := cmp.Or(p.from.intake.fullRead(), math.MaxInt)
 	if p.from.direct {
 		// A read that empties a small intake makes room for more at once.
-		n, err = p.from.socket.Read(p, p.moreAfter())
+		n, err = p.from.socket.Read(p, fullRead)
 	} else {
 		p.size = min(p.size, maxBlockingRead)
 		n, err = p.from.Read(p.Lend())
@@ -111,32 +111,14 @@ func (p *pump) read() (err error) {
 	if p.size = min(max(2*n, leastRead), maxPayload); p.buffer.full {
 		p.size = min(max(8*n, leastRead), maxPayload)
 	}
-	p.widen(n)
+	p.from.intake.backedUp.Store(err == nil && (p.buffer.full || n >= fullRead))
+	p.from.intake.count(p.budget, n)
 	return err
-}
-
-func (p *pump) moreAfter() int {
-	if p.intake == 0 || p.intake >= maxIntake {
-		return math.MaxInt
-	}
-	return int(p.intake) / 4
-}
-
-// widen lets a busy source, whose intake started small, send more at a time.
-func (p *pump) widen(n int) {
-	if p.firstIntake == 0 || p.firstIntake > socket.Remote || p.intake >= maxIntake {
-		return
-	}
-	if p.sinceWidened += n; p.sinceWidened > 8*int(p.intake) && p.budget.take(forIntake, 3*int(p.intake)) {
-		p.widened += 3 * int(p.intake)
-		p.intake, p.sinceWidened = 4*p.intake, 0
-		p.from.socket.Widen(p.intake)
-	}
 }
 
 // send writes and frees what was read.
 func (p *pump) send() error {
-	defer p.TakeBack()
+	defer p.release()
 	switch buffer := p.buffer; {
 	case buffer == nil:
 		return nil

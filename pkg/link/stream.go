@@ -72,7 +72,11 @@ func (st *Stream) confirm() {
 
 // expectAnswer sends credit along with what the peer may answer, which saves a round trip.
 func (st *Stream) expectAnswer() {
-	if !st.gotEnd && !st.closed && st.window.headStart() {
+	size := requestWindow
+	if st.mux.openedHere(st.id) {
+		size = smallWindow
+	}
+	if !st.gotEnd && !st.closed && st.window.headStart(size) {
 		st.owe(owesCredit)
 	}
 }

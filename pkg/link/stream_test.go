@@ -187,12 +187,16 @@ func TestAHeadStartCostsNoRoundTrip(t *testing.T) {
 func TestAPeerThatNamesNoWindowGetsTheOldOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		accepted := make(chan *Stream, 1)
-		_, peer := connectToScript(t, &Config{Budget: NewBudget(0), OnStream: func(_ *Session, st *Stream) { accepted <- st }})
+		budget := Plan{Places: 8, PlaceSize: PlaceSize}.Budget()
+		_, peer := connectToScript(t, &Config{Budget: budget, OnStream: func(_ *Session, st *Stream) { accepted <- st }})
 		must(peer.Write(appendData(openFrame(2), kindData, 2, make([]byte, smallWindow))))
 		st := <-accepted
 		must(io.ReadFull(st, make([]byte, smallWindow)))
 		if !st.is(func() bool { return st.credit == smallWindow })() {
 			t.Error("the stream does not start with 64 KiB of credit")
+		}
+		if held := int(budget.taken.Load()) * budget.plan.PlaceSize; held < smallWindow {
+			t.Errorf("its places hold only %d bytes", held)
 		}
 	})
 }

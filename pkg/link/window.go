@@ -4,10 +4,12 @@ const (
 	// firstWindow is the credit that a stream starts with. It holds a TLS hello,
 	// and fits a chunk of 4 KiB with its header.
 	firstWindow = 4<<10 - maxDataHeader
-	// smallWindow is enough for most requests and answers. It is also the first
+	// smallWindow is enough for most answers. It is also the first
 	// window in a session whose hellos do not both name one.
 	smallWindow = 64 << 10
-	maxWindow   = 16 << 20
+	// requestWindow is the head start of the side that did not open the stream.
+	requestWindow = 16 << 10
+	maxWindow     = 16 << 20
 	// maxLinkGrowth keeps one peer from taking a large process's whole budget.
 	maxLinkGrowth = 32 << 20
 	maxCreditStep = 512 << 10
@@ -92,28 +94,42 @@ func (w *window) step() int { return min(w.size/4, maxCreditStep) }
 // creditDue reports whether enough is owed to be worth a credit frame.
 func (w *window) creditDue() bool { return w.owed >= w.step() }
 
-// waiting reports whether a decision waits for held bytes to be consumed.
-func (w *window) waiting() bool { return w.starved || w.resting }
+// waiting reports whether the window can shrink, grow or let the sender go on
+// only once held bytes are consumed.
+func (w *window) waiting() bool {
+	return w.resting || w.starved && w.wanted(maxWindow) >= w.step() || w.allowed < w.step() && !w.creditDue()
+}
 
-func (w *window) grow(limit int) {
-	var granted int
+func (w *window) use() use {
 	if w.size < smallWindow {
-		granted = w.budget.share(forSmallWindow, smallWindow-w.size, w.growth())
-	} else {
-		want := w.size
-		if w.size < 1<<20 {
+		return forSmallWindow
+	}
+	return forLargeWindow
+}
+
+// wanted returns how much the window may grow now, towards limit. It never comes
+// to hold more than twice what is left for everyone else.
+func (w *window) wanted(limit int) int {
+	want, held := smallWindow-w.size, w.growth()
+	if w.use() == forLargeWindow {
+		if want, held = w.size, w.size-smallWindow; w.size < 1<<20 {
 			want *= 3
 		}
 		want = min(want, limit-w.size, maxLinkGrowth-w.budget.growth)
-		granted = w.budget.share(forLargeWindow, want, w.size-smallWindow)
 	}
-	w.starved, w.stale = false, w.allowed+w.owed
-	w.add(granted)
+	return min(want, (2*w.budget.available(w.use())-held)/3)
 }
 
-// headStart opens the window before the sender needs it, if memory is plentiful.
-func (w *window) headStart() bool {
-	n := smallWindow - w.size
+func (w *window) grow(limit int) {
+	w.starved, w.stale = false, w.allowed+w.owed
+	if n := w.wanted(limit); n > 0 && w.budget.take(w.use(), n) {
+		w.add(n)
+	}
+}
+
+// headStart opens the window to size before the sender needs that, if memory is plentiful.
+func (w *window) headStart(size int) bool {
+	n := size - w.size
 	if n <= 0 || !w.budget.take(forHeadStart, n) {
 		return false
 	}

@@ -15,10 +15,8 @@ import (
 )
 
 const (
-	// programSize is the part of the program's file that is resident, and
-	// idleHeap what Go needs before there is any stream.
-	programSize = 21 << 20
-	idleHeap    = 7 << 20
+	// programSize is what an idle program has resident, with room for its garbage.
+	programSize = 32 << 20
 	leastBudget = 4 << 20
 )
 
@@ -50,9 +48,9 @@ func (m *Memory) Plan(maxStreams int) link.Plan {
 	return m.planWithin(m.limit(os.ReadFile, debug.SetMemoryLimit(-1)), maxStreams)
 }
 
-// planWithin leaves a tenth of the limit unused, and at least half to all else.
+// planWithin leaves at least half of the limit to all else.
 func (m *Memory) planWithin(limit, maxStreams int) link.Plan {
-	total := max(leastBudget, min(limit/2, limit/10*9-programSize-idleHeap))
+	total := max(leastBudget, min(limit/2, limit-programSize))
 	plan := link.Divide(total, maxStreams, m.Intake)
 	if m.spare > 0 {
 		plan.Spare = int(m.spare)

@@ -37,9 +37,9 @@ const (
 	window = 1 << 20
 	// socketBuffer is how much one system call moves.
 	socketBuffer = 128 << 10
-	// A caller that sends packets of uploadPacket bytes may fill its window, and so
+	// A caller that has sent uploadBytes may fill its window, and so
 	// needs that many more places in the budget.
-	uploadPacket, uploadPlaces = 8 << 10, window / link.PlaceSize
+	uploadBytes, uploadPlaces = 128 << 10, window / link.PlaceSize
 )
 
 // errClosed is the cause of a call that either side has ended in good order.
@@ -166,7 +166,7 @@ func (d *Door) open(ctx context.Context, dial *wire.DialRequest) (door.Path, err
 func (c *call) receive(ctx context.Context) {
 	defer c.hangUp(nil)
 	var target io.Writer
-	var uploading bool
+	var sent int
 	var in inbox
 	for c.stream.RecvMsg(&in) == nil {
 		switch packet := in.packet; packet.GetType() {
@@ -184,13 +184,10 @@ func (c *call) receive(ctx context.Context) {
 					return
 				}
 			}
-			if !uploading && len(packet.GetData().GetData()) >= uploadPacket {
-				leave, err := c.budget.Admit(uploadPlaces)
-				if uploading = true; err != nil {
-					c.hangUp(err)
-					return
+			if sent < uploadBytes {
+				if sent += len(packet.GetData().GetData()); sent >= uploadBytes {
+					context.AfterFunc(ctx, c.budget.Occupy(uploadPlaces))
 				}
-				context.AfterFunc(ctx, leave)
 			}
 			if _, err := target.Write(packet.GetData().GetData()); err != nil {
 				target = io.Discard // What the target sent before it closed is still on its way.

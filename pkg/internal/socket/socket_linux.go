@@ -48,6 +48,10 @@ func (s Socket) offerIntake(size Intake) {
 	// With a buffer that is fixed during the handshake, TCP agrees on no window
 	// scale. Before Linux 5.15 that cannot be helped, and windows end at 64 KiB.
 	s.set(unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
+	if size == Local {
+		// There is no path to protect, and BBR's pacing would keep each write in the queue.
+		s.control(func(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+	}
 }
 
 func (s Socket) fixIntake() {
@@ -60,6 +64,20 @@ func (s Socket) fixIntake() {
 func (s Socket) Widen(size Intake) {
 	s.setIntake(size)
 	s.set(unix.IPPROTO_TCP, unix.TCP_WINDOW_CLAMP, int(size))
+}
+
+// Invite has TCP tell the peer of a wider intake, as it does after a read. It
+// reports whether the peer's data has arrived to its end. Like a read, it may
+// be the one call that is told of a reset.
+func (s Socket) Invite() (ended bool, err error) {
+	s.control(func(fd int) {
+		_, _, err = unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+		ended = poll(fd, unix.POLLRDHUP) != 0
+	})
+	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR) {
+		err = nil
+	}
+	return ended, err
 }
 
 func (s Socket) openOutlet() {

@@ -11,6 +11,7 @@ func (Socket) Intake() Intake                { return 0 }
 func (Socket) offerIntake(Intake)            {}
 func (Socket) fixIntake()                    {}
 func (Socket) Widen(Intake)                  {}
+func (Socket) Invite() (bool, error)         { return true, nil }
 func (Socket) openOutlet()                   {}
 func (Socket) Backlog(int) int               { return 0 }
 func (Socket) Unacknowledged() int           { return 0 }

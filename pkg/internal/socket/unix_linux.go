@@ -8,8 +8,9 @@ import (
 )
 
 // maxKeptRun is the longest run of bytes whose last one is kept. That keeps its
-// whole packet charged to the peer, and a large one could block it for good.
-const maxKeptRun = 4 << 10
+// whole packet charged to the peer. One that has filled its send buffer, 208 KiB
+// by default, is woken only when little is left, and so might wait for good.
+const maxKeptRun = 64 << 10
 
 // fresh returns how many bytes of the queue have not been delivered.
 func (u *unixConn) fresh(fd int) int {
@@ -21,6 +22,13 @@ func (u *unixConn) fresh(fd int) int {
 }
 
 func (u *unixConn) readNow(fd int, p []byte) (int, error) {
+	if u.run > maxKeptRun {
+		n, err := readNow(fd, p, len(p))
+		if n < len(p) {
+			u.run = 0
+		}
+		return n, err
+	}
 	fresh := u.fresh(fd)
 	if fresh <= 0 {
 		if poll(fd, unix.POLLRDHUP) != 0 && u.fresh(fd) <= 0 {
