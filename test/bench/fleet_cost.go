@@ -5,9 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"culvert.dev/culvert/test/bench/internal/report"
 	"culvert.dev/culvert/test/bench/internal/testbed"
@@ -71,17 +75,28 @@ func (f *fleetRun) rivals() []*fleetServer {
 	return []*fleetServer{&f.large.fleetServer, f.rival}
 }
 
-// memoryRows adds the memory for each agent, and returns Culvert's total.
-func (f *fleetRun) memoryRows(ctx context.Context, state, label string) (culvert footprint, err error) {
+// memoryRows adds rows for the memory for each agent, which add measures.
+func (f *fleetRun) memoryRows(state string) (add func(ctx context.Context, s *fleetServer, label string) (footprint, error)) {
 	resident := f.row("Server memory per agent, "+state+": resident", "KiB", report.AtMost(0.6, konnectivity))
 	live := f.row("Server memory per agent, "+state+": live heap and stacks", "KiB", report.AtMost(0.6, konnectivity))
-	for _, s := range f.rivals() {
+	return func(ctx context.Context, s *fleetServer, label string) (footprint, error) {
 		full, err := s.memory(ctx, f.profiles, label)
+		if err == nil {
+			resident.Add(s.name, (full.resident-s.empty.resident)/largeFleet/1024)
+			live.Add(s.name, (full.live-s.empty.live)/largeFleet/1024)
+		}
+		return full, err
+	}
+}
+
+// compareMemory measures each rival, and returns Culvert's total.
+func (f *fleetRun) compareMemory(ctx context.Context, state, label string) (culvert footprint, err error) {
+	add := f.memoryRows(state)
+	for _, s := range f.rivals() {
+		full, err := add(ctx, s, label)
 		if err != nil {
 			return footprint{}, fmt.Errorf("%s: %w", s.name, err)
 		}
-		resident.Add(s.name, (full.resident-s.empty.resident)/largeFleet/1024)
-		live.Add(s.name, (full.live-s.empty.live)/largeFleet/1024)
 		if s.name == report.Subject {
 			culvert = full
 		}
@@ -114,7 +129,7 @@ func (f *fleetRun) measureIdle(ctx context.Context) error {
 		return err
 	}
 	small, smallErr := f.small.memory(ctx, f.profiles, "idle")
-	large, largeErr := f.memoryRows(ctx, "idle", "idle")
+	large, largeErr := f.compareMemory(ctx, "idle", "idle")
 	if err := errors.Join(smallErr, largeErr); err != nil {
 		return err
 	}
@@ -141,10 +156,56 @@ func (f *fleetRun) measureRequests(ctx context.Context) error {
 		answered.Add(s.name, float64(len(s.nodes)))
 		cost.Add(s.name, milliseconds(used)/float64(len(s.nodes)))
 	}
-	if _, err := f.memoryRows(ctx, "after that request", "used"); err != nil {
+	if _, err := f.compareMemory(ctx, "after that request", "used"); err != nil {
 		return err
 	}
-	return errors.Join(fleet.AskAll(ctx, f.small.socket, f.small.nodes, fleet.MaxAnswer), f.stopRival(ctx))
+	return errors.Join(fleet.AskAll(ctx, f.small.socket, f.small.nodes, fleet.MaxAnswer), f.measureKeptAlive(ctx), f.stopRival(ctx))
+}
+
+// measureKeptAlive asks each node for a few small answers on one connection, as
+// a scraper does, and leaves open as many of those as a server's files allow.
+func (f *fleetRun) measureKeptAlive(ctx context.Context) error {
+	const otherFiles, settle = 1000, 5 * time.Second
+	var files unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return err
+	}
+	kept := int(min(files.Max, 2*largeFleet+otherFiles)) - largeFleet - otherFiles
+	open := f.row("Connections kept alive after three answers of 12 KiB from each agent", "connections")
+	add := f.memoryRows("with those")
+	for _, s := range f.rivals() { // One at a time, for this process's own files.
+		conns := make([]net.Conn, len(s.nodes))
+		err := fleet.Each(ctx, len(s.nodes), func(ctx context.Context, i int) (err error) {
+			if conns[i], err = scrape(ctx, s.socket, s.nodes[i]); err == nil && i >= kept {
+				_ = conns[i].Close()
+			}
+			return err
+		})
+		if err = errors.Join(err, testbed.Sleep(ctx, settle)); err == nil {
+			open.Add(s.name, float64(kept))
+			_, err = add(ctx, s, "kept-alive")
+		}
+		for _, conn := range conns {
+			if conn != nil {
+				_ = conn.Close()
+			}
+		}
+		if err = errors.Join(err, testbed.Sleep(ctx, settle)); err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
+		}
+	}
+	return nil
+}
+
+func scrape(ctx context.Context, socket string, n fleet.Node) (net.Conn, error) {
+	const answers, size = 3, 12 << 10
+	ctx, cancel := context.WithTimeout(ctx, openLimit)
+	defer cancel()
+	conn, err := connect(ctx, socket, netip.AddrPortFrom(n.Address, fleet.KubeletPort).String())
+	for i := 0; i < answers && err == nil; i++ {
+		err = fleet.AskOver(conn, n, size)
+	}
+	return conn, err
 }
 
 // measureOpens alternates between the fleets, and asks a random node each time.

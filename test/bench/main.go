@@ -45,6 +45,7 @@ func sections() []section {
 		{name: "cellular", measure: measureCellularPath},
 		{name: "open", measure: measureOpens},
 		{name: "stalled", measure: measureStalledReaders},
+		{name: "limit", measure: measureStreamLimit},
 		{name: "idle", measure: measureIdle, background: true},
 		{name: "fleet", measure: measureFleet, ownCluster: true},
 		{name: "members", measure: measureMembers, ownCluster: true},

@@ -11,10 +11,7 @@ import (
 	"culvert.dev/culvert/test/bench/internal/testbed"
 )
 
-const (
-	stalledReaders   = 32
-	agentMemoryLimit = 64 // MiB, as in the chart
-)
+const stalledReaders = 32
 
 // measureStalledReaders has one reader after another run at full speed and then
 // stop for good. It does so on the long path, where windows grow large. A tunnel

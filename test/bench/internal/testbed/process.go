@@ -103,7 +103,7 @@ func (p *Process) memory(field string) (int64, error) {
 	return kib << 10, nil
 }
 
-// SocketMemory returns the bytes that the kernel holds in the queues of the
+// SocketMemory returns the bytes that the kernel holds or has set aside for the queues of the
 // process's TCP sockets. A container's memory limit counts them too.
 func (p *Process) SocketMemory() (int64, error) {
 	var listing []byte
@@ -120,11 +120,11 @@ func (p *Process) SocketMemory() (int64, error) {
 			continue
 		}
 		_, memory, _ := strings.Cut(line, "skmem:")
-		var received, unsent, skip int64
-		if _, err := fmt.Sscanf(memory, "(r%d,rb%d,t%d,tb%d,f%d,w%d", &received, &skip, &skip, &skip, &skip, &unsent); err != nil {
+		var received, reserved, unsent, skip int64
+		if _, err := fmt.Sscanf(memory, "(r%d,rb%d,t%d,tb%d,f%d,w%d", &received, &skip, &skip, &skip, &reserved, &unsent); err != nil {
 			return 0, fmt.Errorf("reading ss's line %q: %w", line, err)
 		}
-		total += received + unsent
+		total += received + reserved + unsent
 	}
 	return total, nil
 }
