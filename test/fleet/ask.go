@@ -21,7 +21,7 @@ const (
 	askLimit  = 30 * time.Second
 )
 
-// serveKubelets reads a size from each connection, and answers with the address
+// serveKubelets reads sizes from each connection, and answers each with the address
 // that was dialled and that many bytes. An agent dials only its own address, so
 // the answer shows which one carried the request.
 func serveKubelets(l net.Listener) {
@@ -34,7 +34,7 @@ func serveKubelets(l net.Listener) {
 		go func() {
 			defer conn.Close()
 			var size uint32
-			if local, ok := conn.LocalAddr().(*net.TCPAddr); ok && binary.Read(conn, binary.BigEndian, &size) == nil {
+			for local, ok := conn.LocalAddr().(*net.TCPAddr); ok && binary.Read(conn, binary.BigEndian, &size) == nil; {
 				answer := net.Buffers{local.IP.To4(), padding[:min(size, MaxAnswer)]}
 				_, _ = answer.WriteTo(conn) // The caller reports a short answer.
 			}

@@ -204,7 +204,7 @@ func (m *Mesh) Relay(ctx context.Context, owner string) func(net.Conn) {
 		return func(near net.Conn) {
 			m.relays.Add(1)
 			defer m.relays.Add(-1)
-			relay(near, far, session)
+			relay(m.options.Budget, near, far, session)
 		}
 	}
 	return nil
@@ -215,11 +215,11 @@ func (m *Mesh) Relaying() bool { return m.relays.Load() > 0 }
 
 // relay ends with the link to the owner: this host acknowledges the agent's
 // heartbeats, so the agent could not tell that the owner was gone.
-func relay(near, far net.Conn, toOwner *link.Session) {
+func relay(budget *link.Budget, near, far net.Conn, toOwner *link.Session) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		_, _, _ = link.Join(relayed{near}, far)
+		_, _, _ = budget.Join(relayed{near}, far)
 	}()
 	select {
 	case <-done:

@@ -20,17 +20,21 @@ const directTimeout = 5 * time.Second
 
 // dialDirect reaches a cloud node, or a target that is no node.
 func dialDirect(ctx context.Context, decision route.Decision, request door.Request) leg {
+	dialer := net.Dialer{Timeout: directTimeout}
+	if !request.Plain && request.Door != door.GRPC {
+		dialer.Control = socket.Remote.Control // Only Join would widen it again.
+	}
 	return startDial(ctx, func(ctx context.Context) (io.ReadWriteCloser, error) {
 		if decision.Node == nil {
-			return dialOther(ctx, request)
+			return dialOther(ctx, dialer, request)
 		}
-		return dialNode(ctx, decision.Node.Name, decision.Direct, request.Port)
+		return dialNode(ctx, dialer, decision.Node.Name, decision.Direct, request.Port)
 	})
 }
 
-func dialOther(ctx context.Context, request door.Request) (net.Conn, error) {
+func dialOther(ctx context.Context, dialer net.Dialer, request door.Request) (net.Conn, error) {
 	target := net.JoinHostPort(request.Host, strconv.Itoa(int(request.Port)))
-	conn, err := (&net.Dialer{Timeout: directTimeout, Control: socket.Remote.Control}).DialContext(ctx, "tcp", target)
+	conn, err := dialer.DialContext(ctx, "tcp", target)
 	if err == nil {
 		return conn, nil
 	}
@@ -47,8 +51,8 @@ func dialReason(err error) refusal.Reason {
 	return refusal.DialFailed
 }
 
-func dialNode(ctx context.Context, node string, addresses []netip.Addr, port uint16) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: directTimeout / time.Duration(len(addresses)), Control: socket.Remote.Control}
+func dialNode(ctx context.Context, dialer net.Dialer, node string, addresses []netip.Addr, port uint16) (net.Conn, error) {
+	dialer.Timeout /= time.Duration(len(addresses))
 	var first error
 	for _, address := range addresses {
 		conn, err := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(address, port).String())
