@@ -132,6 +132,6 @@ limits:
   headerBytes: 65536
   csrsPerNodePerMinute: 10
 nodeCondition:
-  enabled: auto
+  enabled: true
 admissionPolicy:
   enabled: true

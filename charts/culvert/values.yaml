@@ -253,9 +253,9 @@ limits:
   csrsPerNodePerMinute: 10
 
 # Keeps the condition CulvertConnected on edge nodes, for which the server may patch nodes/status.
-# auto: only where an admission policy holds it to that condition. Also true or false.
+# true: only where an admission policy holds it to that condition. always: also without one. Or false.
 nodeCondition:
-  enabled: auto
+  enabled: true
 
 # On Kubernetes 1.30 and later, refuses mirror pods that would join Culvert's Services,
 # an agent's Event about another node, and the server's writing more than it needs to.

@@ -42,12 +42,16 @@ func (s *server) buildHub() error {
 	if err != nil {
 		return err
 	}
+	records, err := members.NewRecordClient(config)
+	if err != nil {
+		return err
+	}
 	roster := hub.NewRoster(clusters)
 	s.hub = hubParts{
 		roster: roster,
 		uid:    roster.ID,
 		desk: &hub.Desk{
-			Roster: roster, Clusters: clusters, Credentials: s.holder, Info: s.info.Get,
+			Roster: roster, Clusters: clusters, Records: records, Credentials: s.holder, Info: s.info.Get,
 			CSRs: filing.CertificatesV1().CertificateSigningRequests(), Namespaces: filing.CoreV1().Namespaces(),
 		},
 		statuses: &hub.Statuses{

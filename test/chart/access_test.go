@@ -81,10 +81,11 @@ func TestWithoutTheConditionTheServerWritesNoNode(t *testing.T) {
 func TestWithoutPoliciesTheServerPatchesOnlyWhatIsAskedFor(t *testing.T) {
 	const node, service = "cluster: patch nodes/status", "culvert-system: patch services culvert"
 	for values, wanted := range map[string][]string{
-		"":                               {},
-		"ports: {connect: 22}":           {},
-		"ports: {https: 9443}":           {service},
-		"nodeCondition: {enabled: true}": {node},
+		"":                                 {},
+		"ports: {connect: 22}":             {},
+		"ports: {https: 9443}":             {service},
+		"nodeCondition: {enabled: true}":   {}, // What --reuse-values brings from the previous release.
+		"nodeCondition: {enabled: always}": {node},
 	} {
 		r := render(t, values, "--kube-version=1.29.0")
 		want(t, values, slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool { return line != node && line != service }), wanted)

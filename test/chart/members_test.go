@@ -58,6 +58,7 @@ func TestWhatMembersAddToTheHub(t *testing.T) {
 	want(t, "further grants", slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool { return slices.Contains(before, line) }), []string{
 		"cluster: get,list,watch,patch memberclusters",
 		"cluster: patch memberclusters/status",
+		"cluster: get,create,update joinrecords",
 		"cluster: get namespaces kube-system",
 		"cluster: approve,sign signers culvert.dev/member",
 	})
@@ -149,8 +150,12 @@ func testStoredMemberCluster(t *testing.T, l *lab.Lab) {
 	wantWrites(t, l, "", refuse(`-p {"spec":null}`, "cannot change"), refuse(`-p {"spec":{"id":"other"}}`, "cannot change"),
 		refuse(`-p {"spec":{"token":{"expires":"2030-01-31t12:00:00z"}}}`, "spec.token.expires"))
 	const onlyJoins = "may only record who has joined"
-	wantWrites(t, l, serverAccount, refuse(`-p {"spec":{"usedTokens":[]}}`, ""), refuse(`-p {"spec":{"self":false}}`, onlyJoins),
+	wantWrites(t, l, serverAccount, refuse(`-p {"spec":{"id":"8f0c6f4e-52b7-4c0d-9a55-0d6f1e7b2c31"}}`, ""), refuse(`-p {"spec":{"self":false}}`, onlyJoins),
 		refuse(`-p {"spec":{"token":null}}`, onlyJoins), refuse(`-p {"metadata":{"labels":{"region":"south"}}}`, onlyJoins))
+
+	record := root + "/pkg/internal/members/testdata/format-2/joinrecord.yaml"
+	dependOn(t, record)
+	wantWrites(t, l, serverAccount, attempt{"create --validate=strict --filename=-", string(read(t, record)), ""})
 
 	dotted := l.Kubectl(t.Context(), "create", "--filename=-")
 	dotted.Stdin = strings.NewReader("apiVersion: culvert.dev/v1alpha1\nkind: MemberCluster\nmetadata: {name: shop.example}")

@@ -30,6 +30,11 @@ func (s *shop) testMistakes(t *testing.T) {
 	awaitMemberLog(t, s.Client, "the server's CA is not the hub's that this member knows")
 	runPrinted(t, s.Admin, "helm rollback culvert-member -n "+memberNamespace, "")
 	clusterCommand(t, "remove", "twin")
+	s.agentPIDs(t)
+	runPrinted(t, s.Admin, "helm upgrade culvert-member charts/culvert-member --reset-then-reuse-values -n "+memberNamespace, "--server-side=false --force-replace")
+	eventually(t, "the agents to fill their Secret again", func() error {
+		return contains(s.admin(t, "--namespace", memberNamespace, "get", "secret", "culvert-member", "-o", "yaml"), " member.pem: ")
+	})
 	s.restart(t)
 	if !s.certificate(t).Leaf.Equal(before) {
 		t.Error("the Secret has another certificate")

@@ -52,7 +52,7 @@ func TestLongMembers(t *testing.T) {
 func startShop(t *testing.T) *shop {
 	s := &shop{}
 	undo(t, func(ctx context.Context) error {
-		_, err := lab.Output(cluster.Kubectl(ctx, "delete", "crd", "memberclusters.culvert.dev", "--ignore-not-found"))
+		_, err := lab.Output(cluster.Kubectl(ctx, "delete", "crd", "memberclusters.culvert.dev", "joinrecords.culvert.dev", "--ignore-not-found"))
 		return errors.Join(err, cluster.Client.CertificatesV1().CertificateSigningRequests().DeleteCollection(ctx,
 			metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: memberSigner}))
 	})
@@ -404,6 +404,7 @@ func (s *shop) testRenewalAndRemoval(t *testing.T) {
 	awaitMemberLog(t, s.Client, "member "+shopName+" was removed")
 
 	clusterCommand(t, "add", shopName)
-	awaitMemberLog(t, s.Client, "join token is wrong for member "+shopName)
+	awaitMemberLog(t, s.Client, "member "+shopName+" has neither a valid certificate nor a join token") // Its own is spent.
+	check(t, contains(kubectl(t, "get", "joinrecords"), "token-", "cluster-", shopName))
 	check(t, memberIs(t, shopName, "0")())
 }

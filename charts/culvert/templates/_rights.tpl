@@ -7,9 +7,8 @@
 
 {{/* Non-empty if the server keeps the Nodes' condition. */}}
 {{- define "culvert.writesCondition" -}}
-{{- $choice := toString .Values.nodeCondition.enabled | lower | default "auto" }}
-{{- include "culvert.check" (list "nodeCondition.enabled" $choice `auto|true|false|yes|no|on|off` "auto, true or false") }}
-{{- eq $choice "auto" | ternary (include "culvert.policies" .) (regexFind `true|yes|on` $choice) }}
+{{- $choice := .Values.nodeCondition.enabled }}
+{{- if or (eq (toString $choice) "always") (and $choice (include "culvert.policies" .)) }}true{{ end }}
 {{- end }}
 
 {{/* Non-empty if the server may change Service culvert, where it adds the listed ports and removes them again. */}}

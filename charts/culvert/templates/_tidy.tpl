@@ -43,7 +43,9 @@ values.yaml. So the defaults, and with them the types, come from a copy.
     {{- $value = $items }}
   {{- else if kindIs "string" $value }}
     {{- $value = include "culvert.tidyText" $value }}
-    {{- if kindIs "bool" $default }}
+    {{- if and (eq $name "nodeCondition.enabled") (eq (lower $value) "always") }}
+      {{- $value = "always" }}
+    {{- else if kindIs "bool" $default }}
       {{- include "culvert.check" (list $name $value `(?i)true|false|yes|no|on|off` "true or false") }}
       {{- $value = empty $value | ternary $default (regexMatch `(?i)true|yes|on` $value) }}
     {{- else if kindIs "float64" $default }}

@@ -91,16 +91,6 @@ spec:
                   maxLength: 63
                   pattern: ^[-0-9a-z]+$
                 {{- include "culvert.memberPin" . | nindent 16 }}
-                usedTokens:
-                  description: The SHA-256 of the latest tokens that were used, and of the key that each was used for.
-                  type: array
-                  maxItems: 16
-                  items:
-                    type: object
-                    required: [sha256, key]
-                    properties:
-                      sha256: {type: string, maxLength: 64}
-                      key: {type: string, maxLength: 64}
             status:
               description: Written by Culvert's servers.
               type: object

@@ -14,6 +14,10 @@ rules:
   - apiGroups: [culvert.dev]
     resources: [memberclusters/status]
     verbs: [patch]
+  # A token is used once, and a cluster joins under one name.
+  - apiGroups: [culvert.dev]
+    resources: [joinrecords]
+    verbs: [get, create, update]
   # Its UID tells the hub from its members.
   - apiGroups: [""]
     resources: [namespaces]

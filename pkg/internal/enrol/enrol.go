@@ -31,12 +31,14 @@ type Request struct {
 	Wait bool `json:"wait,omitempty"`
 }
 
-// Answer has one of its fields set.
+// Answer has one of its first three fields set.
 type Answer struct {
 	Info map[string]string `json:"info,omitempty"`
 	// Certificate is in PEM.
 	Certificate string        `json:"certificate,omitempty"`
 	Refusal     *RefusedError `json:"refusal,omitempty"`
+	// TokenSpent comes with a Certificate for which the token was the proof.
+	TokenSpent bool `json:"tokenSpent,omitempty"`
 }
 
 // Reason says why a request got nothing. After any but Denied, the same request is worth repeating.

@@ -1,6 +1,7 @@
 package members
 
 import (
+	"errors"
 	"os"
 	"strings"
 	"testing"
@@ -45,7 +46,7 @@ func TestFormat1MemberClusterIsReadAndWrittenWhole(t *testing.T) {
 func TestFormat2MemberClusterIsReadAndWrittenWhole(t *testing.T) {
 	member, stored := fixture(t, "format-2")
 	spec := member.Spec
-	if _, used := spec.KeyFor(spec.Token.SHA256); !used || !spec.Self || !spec.Token.Matches("example-token-of-format-2") ||
+	if !spec.Self || !spec.Token.Matches("example-token-of-format-2") ||
 		!spec.Token.Expires.Time.Equal(time.Date(2000, 1, 1, 1, 0, 0, 0, time.UTC)) || spec.ID != "8f0c6f4e-52b7-4c0d-9a55-0d6f1e7b2c31" || spec.Pin != member.Status.Pin {
 		t.Errorf("read %+v", spec)
 	}
@@ -54,9 +55,21 @@ func TestFormat2MemberClusterIsReadAndWrittenWhole(t *testing.T) {
 	}
 }
 
+func TestFormat2JoinRecordIsFoundAndWrittenWhole(t *testing.T) {
+	member, _ := fixture(t, "format-2")
+	var record JoinRecord
+	stored, err := os.ReadFile("testdata/format-2/joinrecord.yaml")
+	if err := errors.Join(err, yaml.UnmarshalStrict(stored, &record)); err != nil || record.Name != TokenRecord(member.Spec.Token.SHA256) {
+		t.Errorf("read %+v, with error %v", record, err)
+	}
+	if written, err := yaml.Marshal(record.DeepCopyObject()); err != nil || string(written) != string(stored) {
+		t.Errorf("wrote this, with error %v:\n%s", err, written)
+	}
+}
+
 func TestAShortTokenAdmitsNobody(t *testing.T) {
 	for _, text := range []string{"", "short"} {
-		if (Token{SHA256: hashToken(text)}).Matches(text) || (Token{}).Matches(text) {
+		if (Token{SHA256: HashToken(text)}).Matches(text) || (Token{}).Matches(text) {
 			t.Errorf("%q admits its holder", text)
 		}
 	}

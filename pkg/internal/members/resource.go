@@ -56,8 +56,6 @@ type Joined struct {
 	// ID is in the member's certificates. It is the UID that the object had first.
 	ID  string `json:"id,omitempty"`
 	Pin `json:",inline"`
-	// UsedTokens has the latest first.
-	UsedTokens []UsedToken `json:"usedTokens,omitempty"`
 }
 
 // Joined completes the spec of an object that is new, or of format 1.
@@ -99,7 +97,6 @@ type MemberClusterList struct {
 func (m *MemberCluster) deepCopy() MemberCluster {
 	clone := *m
 	m.DeepCopyInto(&clone.ObjectMeta)
-	clone.Spec.UsedTokens = slices.Clone(m.Spec.UsedTokens)
 	clone.Status.Conditions = slices.Clone(m.Status.Conditions)
 	return clone
 }
@@ -121,9 +118,18 @@ type Client = gentype.ClientWithList[*MemberCluster, *MemberClusterList]
 
 // NewClient returns a client for the cluster that config leads to.
 func NewClient(config *rest.Config) (*Client, error) {
+	client, codec, err := restClient(config)
+	if err != nil {
+		return nil, err
+	}
+	return gentype.NewClientWithList(Resource, client, codec, "",
+		func() *MemberCluster { return &MemberCluster{} }, func() *MemberClusterList { return &MemberClusterList{} }), nil
+}
+
+func restClient(config *rest.Config) (*rest.RESTClient, runtime.ParameterCodec, error) {
 	version := schema.GroupVersion{Group: Group, Version: Version}
 	scheme := runtime.NewScheme()
-	scheme.AddKnownTypes(version, &MemberCluster{}, &MemberClusterList{})
+	scheme.AddKnownTypes(version, &MemberCluster{}, &MemberClusterList{}, &JoinRecord{})
 	metav1.AddToGroupVersion(scheme, version)
 
 	config = rest.CopyConfig(config)
@@ -132,8 +138,7 @@ func NewClient(config *rest.Config) (*Client, error) {
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	client, err := rest.RESTClientFor(config)
 	if err != nil {
-		return nil, fmt.Errorf("making the client for MemberClusters: %w", err)
+		return nil, nil, fmt.Errorf("making the client for %s: %w", Group, err)
 	}
-	return gentype.NewClientWithList(Resource, client, runtime.NewParameterCodec(scheme), "",
-		func() *MemberCluster { return &MemberCluster{} }, func() *MemberClusterList { return &MemberClusterList{} }), nil
+	return client, runtime.NewParameterCodec(scheme), nil
 }

@@ -13,12 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-const (
-	// MinTokenLength leaves a token beyond guessing, if it is random.
-	MinTokenLength = 20
-	// MaxUsedTokens is how many a MemberCluster remembers, in case an old one is put back.
-	MaxUsedTokens = 16
-)
+// MinTokenLength leaves a token beyond guessing, if it is random.
+const MinTokenLength = 20
 
 // TokenAdvice says how to replace a member's token.
 func TokenAdvice(member string) string {
@@ -35,30 +31,15 @@ type Token struct {
 // NewToken returns a random token, and what gives it force until then.
 func NewToken(expires time.Time) (string, Token) {
 	text := strings.ToLower(rand.Text())
-	return text, Token{hashToken(text), metav1.NewTime(expires)}
+	return text, Token{HashToken(text), metav1.NewTime(expires)}
 }
 
-func hashToken(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
+// HashToken is how a token is remembered.
+func HashToken(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
 
 // Matches reports whether text is this token, expired or not.
 func (t Token) Matches(text string) bool {
-	return subtle.ConstantTimeCompare([]byte(hashToken(text)), []byte(t.SHA256)) == 1 && len(text) >= MinTokenLength
-}
-
-// UsedToken holds a token to the one key that it may have certified. Both are hashes.
-type UsedToken struct {
-	SHA256 string `json:"sha256"`
-	Key    string `json:"key"`
-}
-
-// KeyFor returns the key that the token with this hash was used for, if it was.
-func (j Joined) KeyFor(token string) (key string, used bool) {
-	for _, use := range j.UsedTokens {
-		if use.SHA256 == token {
-			return use.Key, true
-		}
-	}
-	return "", false
+	return subtle.ConstantTimeCompare([]byte(HashToken(text)), []byte(t.SHA256)) == 1 && len(text) >= MinTokenLength
 }
 
 // CAHash is how a member that joins knows the hub's CA.

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -23,7 +24,10 @@ import (
 	"culvert.dev/culvert/pkg/internal/uplink"
 )
 
-const minRetry, maxRetry = time.Second, 20 * time.Second
+const (
+	minRetry, maxRetry = time.Second, 20 * time.Second
+	tendPause          = 5 * time.Second
+)
 
 // hub asks the hub's servers for what a node's agent asks the apiserver. It is
 // the holder's pki.Issuer and the directory's Source.
@@ -41,6 +45,11 @@ type hub struct {
 	info latest.Value[[]byte]
 	// last is the certificate that the holder was given last. Issue owns it.
 	last []byte
+	// spent is the hash of the token that the record says is used.
+	spent latest.Value[string]
+
+	editing sync.Mutex
+	seen    State // the Secret after the last edit
 }
 
 // addresses adds those that the hub publishes, which follow its hosts, to the ones that were given.
@@ -55,9 +64,17 @@ func (h *hub) addresses() []uplink.Address {
 	return all
 }
 
-func (h *hub) ask(ctx context.Context, csr []byte) (answer enrol.Answer, err error) {
+// token returns the join token, or "" if it is spent.
+func (h *hub) token() string {
+	if token := h.Token(); members.HashToken(token) != h.spent.Get() {
+		return token
+	}
+	return ""
+}
+
+func (h *hub) ask(ctx context.Context, token string, csr []byte) (answer enrol.Answer, err error) {
 	client := enrol.Client{Credentials: h.credentials, Hashes: h.CAHashes}
-	request := enrol.Request{Member: h.Name, Token: h.Token(), Pin: h.pin, CSR: string(csr)}
+	request := enrol.Request{Member: h.Name, Token: token, Pin: h.pin, CSR: string(csr)}
 	request.Wait = csr != nil && refusedAs(h.obstacle.Get(), enrol.Pending)
 	err = tether.Visit(ctx, h.Dialer, h.addresses(), func(address uplink.Address, conn net.Conn) (err error) {
 		client.ServerName = address.ServerName()
@@ -75,30 +92,61 @@ func refusedAs(err error, reason enrol.Reason) bool {
 	return ok && refused.Reason == reason
 }
 
-// edit is Cluster.Edit for this agent's record.
+// editSecret is Cluster.Edit, after it has put back what the Secret lost.
+func (h *hub) editSecret(ctx context.Context, change func(secret State)) error {
+	h.editing.Lock()
+	defer h.editing.Unlock()
+	secret, err := h.Cluster.Edit(ctx, func(secret State) {
+		if h.seen != nil {
+			h.claim.restore(secret, h.seen)
+		}
+		change(secret)
+	})
+	if err == nil {
+		all, own := h.claim.find(secret)
+		h.seen = secret
+		h.spent.Set(string(all[own][spentKey]))
+	}
+	return err
+}
+
+// edit is editSecret for this agent's record.
 func (h *hub) edit(ctx context.Context, change func(State)) (record State, err error) {
-	_, err = h.Cluster.Edit(ctx, func(secret State) { record = h.claim.edit(secret, change) })
+	err = h.editSecret(ctx, func(secret State) { record = h.claim.edit(secret, change) })
 	return record, err
 }
 
-// promote waits until the record has proved to work, and then puts it first in the Secret.
-func (h *hub) promote(ctx context.Context, linked latest.Bell) {
-	select {
-	case <-ctx.Done():
-	case <-linked:
-		_ = wait.PollUntilContextCancel(ctx, maxRetry, true, func(ctx context.Context) (bool, error) {
-			_, err := h.Cluster.Edit(ctx, h.claim.promote)
-			return err == nil, nil // Meanwhile the record serves where it is.
-		})
+// tend keeps the Secret whole, which "helm upgrade --force" empties, and puts
+// the record first in it once that has proved to work.
+func (h *hub) tend(ctx context.Context, linked latest.Bell) {
+	change, repeats := func(State) {}, throttle.New(5*time.Minute, 1)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-linked:
+			change, linked = h.claim.promote, nil
+		case <-time.After(tendPause):
+		}
+		if err := h.editSecret(ctx, change); err == nil {
+			change = func(State) {}
+		} else if ctx.Err() == nil && repeats.Allow("") {
+			klog.FromContext(ctx).Info("Cannot check the Secret; will keep trying", "cause", err)
+		}
 	}
 }
 
 func (h *hub) Fetch(ctx context.Context) (*pki.Info, error) {
-	answer, err := h.ask(ctx, nil)
-	if err != nil {
-		return nil, err
+	answer, err := h.ask(ctx, h.token(), nil)
+	if err == nil {
+		return pki.ParseInfo(answer.Info)
 	}
-	return pki.ParseInfo(answer.Info)
+	if h.info.Get() == nil { // The hashes may be outdated, and another agent may have put the copy back.
+		if record, failed := h.edit(ctx, func(State) {}); failed == nil && record.info() != nil {
+			return record.info(), nil
+		}
+	}
+	return nil, err
 }
 
 func (h *hub) Keep(ctx context.Context, info *pki.Info) error {
@@ -163,7 +211,8 @@ func (h *hub) try(ctx context.Context) (issued []byte, inherited bool, err error
 	}
 
 	csr, key := state.request()
-	answer, err := h.ask(ctx, csr)
+	token := h.token()
+	answer, err := h.ask(ctx, token, csr)
 	if err != nil && !refusedAs(err, enrol.Denied) {
 		return nil, false, err
 	}
@@ -183,6 +232,9 @@ func (h *hub) try(ctx context.Context) (issued []byte, inherited bool, err error
 		default:
 			delete(s, requestKey)
 			s[certificateKey] = issued
+			if answer.TokenSpent {
+				s[spentKey] = []byte(members.HashToken(token))
+			}
 			h.putInfo(s) // If Keep failed, a new pod would not know this certificate's CA.
 		}
 	})

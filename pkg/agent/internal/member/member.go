@@ -125,7 +125,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	tasks.Go(func() { holder.Run(ctx) })
 	tasks.Go(func() { servers.FollowRenewals(ctx, holder) })
 	tasks.Go(func() { line.Run(ctx) })
-	tasks.Go(func() { hub.promote(ctx, linked) })
+	tasks.Go(func() { hub.tend(ctx, linked) })
 	tasks.Go(func() { a.report(ctx, line, greeted) })
 	servers.Run(ctx, func(info *pki.Info) {
 		holder.SetTrust(info.Trust)
@@ -142,7 +142,7 @@ func (a *Agent) prepare(ctx context.Context) (prepared *hub) {
 		var err error
 		if h.pin, err = a.options.Cluster.Pin(ctx); err == nil {
 			h.claim = newClaim(h.Name, h.pin.ClusterID, h.CAHashes)
-			_, err = h.Cluster.Edit(ctx, func(secret State) { h.stored = h.claim.start(secret) })
+			err = h.editSecret(ctx, func(secret State) { h.stored = h.claim.start(secret) })
 		}
 		if err == nil {
 			h.info.Set(h.stored[infoKey])

@@ -100,6 +100,9 @@ func twoAgents(t *testing.T, refuse func() *enrol.RefusedError) (issuers [2]*hub
 			defer conn.Close()
 			request, _ := enrol.Read[enrol.Request](conn)
 			block, _ := pem.Decode([]byte(request.CSR))
+			if block == nil {
+				return
+			}
 			content, _ := x509.ParseCertificateRequest(block.Bytes)
 			mu.Lock()
 			defer mu.Unlock()
@@ -109,7 +112,7 @@ func twoAgents(t *testing.T, refuse func() *enrol.RefusedError) (issuers [2]*hub
 			}
 			answer := enrol.Answer{Refusal: refuse()}
 			if answer.Refusal == nil {
-				answer.Certificate = issued[request.CSR]
+				answer.Certificate, answer.TokenSpent = issued[request.CSR], request.Token == "token"
 			}
 			enrol.Write(conn, answer)
 		})
@@ -184,5 +187,47 @@ func TestARenewalStoresTheBundleThatTheSecretMissed(t *testing.T) {
 	must(t, err)
 	if kept := New(*agent.Options).prepare(t.Context()).stored.info(); kept == nil || kept.Revision != info.Revision {
 		t.Errorf("a new pod starts with %+v", kept)
+	}
+}
+
+func TestOnlyASpentTokenIsHeldBack(t *testing.T) {
+	issuers, _ := twoAgents(t, func() *enrol.RefusedError { return nil })
+	for _, agent := range issuers {
+		_, _, err := agent.try(t.Context())
+		must(t, err)
+	}
+	for i, agent := range append(issuers[:], New(*issuers[0].Options).prepare(t.Context())) {
+		if agent.token() != "" {
+			t.Errorf("agent %d would send it again", i)
+		}
+	}
+	agent := issuers[0]
+	agent.Token = func() string { return "next" }
+	for range 2 { // The second is a renewal, by the certificate.
+		_, _, err := agent.Issue(t.Context(), func(error) {})
+		must(t, err)
+	}
+	if agent.token() != "next" {
+		t.Error("a renewal spent a token that it did not need")
+	}
+}
+
+func TestAPodThatFoundTheSecretEmptyGetsWhatAnOlderPutsBack(t *testing.T) {
+	issuers, _ := twoAgents(t, func() *enrol.RefusedError { return nil })
+	older := issuers[0]
+	info, err := pki.ParseInfo(pkitest.New(t).Trust().InfoData())
+	must(t, errors.Join(err, older.Keep(t.Context(), info)))
+	certificate, _, err := older.try(t.Context())
+	must(t, err)
+
+	clear(older.Cluster.(*shared).state)
+	newer := New(*older.Options).prepare(t.Context())
+	newer.credentials, newer.published = older.credentials, older.published
+	must(t, older.editSecret(t.Context(), func(State) {}))
+	if got, _, err := newer.try(t.Context()); !bytes.Equal(got, certificate) {
+		t.Errorf("it has another certificate, and error %v", err)
+	}
+	if got, err := newer.Fetch(t.Context()); err != nil || got.Revision != info.Revision {
+		t.Errorf("it trusts %+v, with error %v", got, err)
 	}
 }

@@ -41,13 +41,35 @@ func (c claim) edit(secret State, change func(State)) State {
 }
 
 // start lends the record the certificate that linked last, unless it has a newer one, or one of another hub.
+// If it never had one, it also takes up its owner's pending request, to whose key the token may have gone.
 func (c claim) start(secret State) State {
-	last := maps.Clone(secret)
+	last, all := maps.Clone(secret), recordsIn(secret)
 	return c.edit(secret, func(own State) {
+		for _, other := range all {
+			if len(own[certificateKey]) == 0 && string(other[ownerKey]) == c.owner {
+				own.fillFrom(other, requestKey)
+			}
+		}
 		if len(last[certificateKey]) > 0 && bytes.Equal(last[ownerKey], own[ownerKey]) && (len(own[certificateKey]) == 0 || own.outdatedBy(last)) {
 			own[certificateKey] = last[certificateKey]
+			own.fillFrom(last, spentKey)
 		}
 	})
+}
+
+// restore puts back what the Secret had when it was seen last, if the claim's record has lost its key since.
+func (c claim) restore(secret, seen State) {
+	had, i := c.find(seen)
+	has, j := c.find(secret)
+	lost := func(key string) bool { return len(had[i][key]) > 0 && len(has[j][key]) == 0 }
+	if len(has[j][certificateKey]) > 0 || !lost(certificateKey) && !lost(requestKey) {
+		return
+	}
+	for _, record := range had {
+		claim{string(record[ownerKey]), string(record[hashesKey])}.edit(secret, func(s State) {
+			s.fillFrom(record, certificateKey, requestKey, infoKey, spentKey)
+		})
+	}
 }
 
 // promote puts the claim's record first.
@@ -58,9 +80,7 @@ func (c claim) promote(secret State) {
 
 // find adds the claim's record if it is missing.
 func (c claim) find(secret State) (all records, index int) {
-	_ = json.Unmarshal(secret[sparesKey], &all) // Damaged spares must not hold up the first.
-	all = slices.Insert(slices.DeleteFunc(all, func(r State) bool { return r == nil }), 0, maps.Clone(secret))
-	delete(all[0], sparesKey)
+	all = recordsIn(secret)
 	if index = slices.IndexFunc(all, c.names); index < 0 {
 		all, index = slices.Insert(all.withRoom(), 1, State{}), 1
 	}
@@ -70,6 +90,14 @@ func (c claim) find(secret State) (all records, index int) {
 
 // records has the spares after the first, from the newest to the oldest.
 type records []State
+
+// recordsIn returns copies.
+func recordsIn(secret State) (all records) {
+	_ = json.Unmarshal(secret[sparesKey], &all) // Damaged spares must not hold up the first.
+	all = slices.Insert(slices.DeleteFunc(all, func(r State) bool { return r == nil }), 0, maps.Clone(secret))
+	delete(all[0], sparesKey)
+	return all
+}
 
 // withRoom drops the oldest spare that no hub has both answered and certified, or else the oldest.
 func (r records) withRoom() records {
@@ -89,6 +117,15 @@ func (r records) storeIn(secret State) {
 	maps.Copy(secret, r[0])
 	if len(r) > 1 {
 		secret[sparesKey], _ = json.Marshal(r[1:]) // Bytes cannot fail.
+	}
+}
+
+// fillFrom copies those of the keys that the record lacks.
+func (s State) fillFrom(other State, keys ...string) {
+	for _, key := range keys {
+		if len(s[key]) == 0 && len(other[key]) > 0 {
+			s[key] = other[key]
+		}
 	}
 }
 

@@ -93,3 +93,29 @@ func TestDamagedSparesHoldNothingUp(t *testing.T) {
 		}
 	}
 }
+
+func TestOtherHashesCarryOnAPendingJoin(t *testing.T) {
+	secret := State{}
+	newClaim("wrong", fixtureID, []string{"one"}).edit(secret, func(s State) { s[requestKey] = []byte("another's") })
+	newClaim("shop-1", fixtureID, []string{"one"}).edit(secret, func(s State) { s[requestKey] = []byte("pending") })
+	if own := newClaim("shop-1", fixtureID, []string{"one", "two"}).start(secret); string(own[requestKey]) != "pending" {
+		t.Errorf("it starts with %q", own)
+	}
+}
+
+func TestAnEmptiedSecretGetsEveryRecordBack(t *testing.T) {
+	seen, pending := format1(t), newClaim("renamed", fixtureID, []string{fixtureHash})
+	pending.edit(seen, func(s State) { s[requestKey] = []byte("pending") })
+	for _, c := range []claim{newClaim("shop-1", fixtureID, []string{fixtureHash}), pending} {
+		secret := State{}
+		if c.restore(secret, seen); !maps.EqualFunc(secret, seen, bytes.Equal) {
+			t.Errorf("%+v put back %q", c, secret)
+		}
+	}
+	answered := maps.Clone(seen)
+	pending.edit(answered, func(s State) { s[certificateKey] = s[requestKey]; delete(s, requestKey) })
+	secret := maps.Clone(answered)
+	if pending.restore(secret, seen); !maps.EqualFunc(secret, answered, bytes.Equal) {
+		t.Error("a request that was answered is back")
+	}
+}

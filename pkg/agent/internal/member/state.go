@@ -25,6 +25,8 @@ const (
 	requestKey = "request.pem"
 	// infoKey holds the copy of culvert-info, and hashesKey the CA hashes that it descends from.
 	infoKey, hashesKey = "info.json", "ca-hashes"
+	// spentKey holds the hash of the token that a certificate was last got with.
+	spentKey = "spent-token"
 )
 
 // info returns nil if there is no copy, or it is damaged.

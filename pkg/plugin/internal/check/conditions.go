@@ -21,5 +21,5 @@ func (f *facts) judgeLeftConditions(v *verdict) {
 		remove = append(remove, node.Name)
 	}
 	v.warn("StaleCondition", "", fmt.Sprintf("no server keeps the condition %s true, which is left on %s", nodes.Connected, terminal.Count(len(left), "node")),
-		"set the chart's nodeCondition.enabled=true, or run "+terminal.Command(remove...))
+		"set the chart's nodeCondition.enabled=always, or run "+terminal.Command(remove...))
 }

@@ -18,8 +18,8 @@ const maxCABytes, maxCSRBytes = 64 << 10, 8 << 10
 // applicant is a request that has proved its member's name.
 type applicant struct {
 	enrol.Request
-	// id is the member's, and token the hash of its present token.
-	id, token string
+	// id is the member's. token is the hash of its present token, and key that of the CSR's key.
+	id, token, key string
 	// certified is false if the proof was a token.
 	certified bool
 	// expired is set if that token is too old to start anything.

@@ -42,6 +42,7 @@ type Clusters interface {
 type Desk struct {
 	Roster      *Roster
 	Clusters    Clusters
+	Records     Records
 	CSRs        certificatesclient.CertificateSigningRequestInterface
 	Namespaces  corev1client.NamespaceInterface
 	Credentials pki.Credentials
@@ -102,7 +103,7 @@ func (d *Desk) answer(ctx context.Context, a applicant) enrol.Answer {
 	)
 	switch {
 	case err == nil:
-		return enrol.Answer{Certificate: string(certificate)}
+		return enrol.Answer{Certificate: string(certificate), TokenSpent: !a.certified}
 	case errors.As(err, &refused):
 	case errors.As(err, &pending):
 		refused = enrol.Refuse(enrol.Pending, "%v", err)

@@ -39,7 +39,7 @@ func withDesk(t *testing.T, test func(*testing.T, *office)) {
 		o.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "kube-system", UID: "hub"}}, metav1.CreateOptions{})
 		info, _ := pki.ParseInfo(o.ca.Trust().InfoData())
 		o.desk = &Desk{
-			Roster: a.roster, Clusters: a, CSRs: a.CertificatesV1().CertificateSigningRequests(), Namespaces: a.CoreV1().Namespaces(),
+			Roster: a.roster, Clusters: a, Records: ledger{}, CSRs: a.CertificatesV1().CertificateSigningRequests(), Namespaces: a.CoreV1().Namespaces(),
 			Credentials: o.ca.Credentials(pki.Server, "cloud", ""), Info: func() *pki.Info { return info },
 		}
 		test(t, o)
@@ -87,6 +87,8 @@ func (o *office) want(certificate *tls.Certificate, member, token, csr string, w
 		got = string(answer.Refusal.Reason) + " " + answer.Refusal.Message
 	case answer.Info != nil:
 		got = "info"
+	case answer.TokenSpent:
+		got += ", for the token"
 	}
 	for _, part := range wanted {
 		if !strings.Contains(got, part) {
@@ -136,7 +138,7 @@ func TestAnExpiredTokenOnlyCollectsWhatItAskedFor(t *testing.T) {
 		approved.Status.Conditions = []certificatesv1.CertificateSigningRequestCondition{{Type: certificatesv1.CertificateApproved}}
 		approved.Status.Certificate = []byte("signed")
 		o.desk.CSRs.UpdateStatus(t.Context(), &approved, metav1.UpdateOptions{})
-		o.want(nil, "shop", token, "early", "certificate signed")
+		o.want(nil, "shop", token, "early", "certificate signed, for the token")
 	})
 }
 

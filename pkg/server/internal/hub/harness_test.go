@@ -32,6 +32,8 @@ type api struct {
 	writes  int
 	// lagging keeps changes from the roster.
 	lagging bool
+	// beforePatch runs once, between a read and the write that follows from it.
+	beforePatch func()
 }
 
 func withAPI(t *testing.T, test func(*testing.T, *api)) {
@@ -104,6 +106,10 @@ func (a *api) Get(_ context.Context, name string, _ metav1.GetOptions) (*members
 }
 
 func (a *api) Patch(ctx context.Context, name string, _ types.PatchType, patch []byte, _ metav1.PatchOptions, _ ...string) (*members.MemberCluster, error) {
+	if between := a.beforePatch; between != nil {
+		a.beforePatch = nil
+		between()
+	}
 	member, err := a.Get(ctx, name, metav1.GetOptions{})
 	if err == nil {
 		err = json.Unmarshal(patch, member) // For these types, that is a merge patch.
@@ -122,4 +128,26 @@ func (a *api) Patch(ctx context.Context, name string, _ types.PatchType, patch [
 		a.events.Modify(member.DeepCopyObject())
 	}
 	return member, nil
+}
+
+// ledger holds JoinRecords, for one request at a time.
+type ledger map[string]members.JoinRecord
+
+func (l ledger) Get(_ context.Context, name string, _ metav1.GetOptions) (*members.JoinRecord, error) {
+	if record, exists := l[name]; exists {
+		return &record, nil
+	}
+	return nil, apierrors.NewNotFound(schema.GroupResource{}, name)
+}
+
+func (l ledger) Create(ctx context.Context, record *members.JoinRecord, _ metav1.CreateOptions) (*members.JoinRecord, error) {
+	if _, exists := l[record.Name]; exists {
+		return nil, apierrors.NewAlreadyExists(schema.GroupResource{}, record.Name)
+	}
+	return l.Update(ctx, record, metav1.UpdateOptions{})
+}
+
+func (l ledger) Update(_ context.Context, record *members.JoinRecord, _ metav1.UpdateOptions) (*members.JoinRecord, error) {
+	l[record.Name] = *record
+	return record, nil
 }

@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
-	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -18,69 +17,52 @@ import (
 )
 
 // join gives the name to the applicant's cluster and its token to its key, unless
-// another was first, even at another replica: the write fails if the object has
-// changed since the read.
-func (d *Desk) join(ctx context.Context, a applicant) error {
-	key, err := keyIn(a.CSR)
+// another was first, even at another replica: each write fails if another came between.
+func (d *Desk) join(ctx context.Context, a applicant) (err error) {
+	if a.key, err = keyIn(a.CSR); err != nil {
+		return err
+	}
+	if known, _ := d.Roster.clusters.Get(a.Member); a.certified && known.ID == a.id && known.ClusterID == a.ClusterID {
+		return nil
+	}
+	return retry.RetryOnConflict(retry.DefaultRetry, func() error { return d.enter(ctx, a) })
+}
+
+// enter puts a join on record. A certified member comes here if the hub has gone
+// back to before it joined, and so has forgotten its token's use too.
+func (d *Desk) enter(ctx context.Context, a applicant) error {
+	object, err := d.Clusters.Get(ctx, a.Member, metav1.GetOptions{})
 	if err != nil {
 		return err
 	}
-	known, _ := d.Roster.clusters.Get(a.Member)
-	if joined, err := a.joining(known, key); joined == nil {
-		return err
-	}
-	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		object, err := d.Clusters.Get(ctx, a.Member, metav1.GetOptions{})
-		if err != nil {
-			return err
-		}
-		member := trim(object)
-		joined, err := a.joining(member, key)
-		if joined == nil {
-			return err
-		}
-		if member.ClusterID == "" {
-			if err := d.welcome(ctx, a, member); err != nil {
-				return err
-			}
-		}
-		return write(ctx, d.Clusters, a.Member, patch{Metadata: metav1.ObjectMeta{ResourceVersion: object.ResourceVersion}, Spec: joined})
-	})
-}
-
-// joining returns what must be on record before key is certified, or nil if that is so already.
-func (a *applicant) joining(member entry, key string) (*members.Joined, error) {
+	member := trim(object)
 	if member.ID != a.id {
-		return nil, fmt.Errorf("MemberCluster %s has just been removed", a.Member)
+		return fmt.Errorf("MemberCluster %s has just been removed", a.Member)
 	}
 	if why := a.fits(member); why != nil {
-		return nil, why
+		return why
 	}
-	joined := member.Joined
-	usedFor, used := joined.KeyFor(a.token)
-	switch {
-	case !a.certified && used && usedFor != key:
-		return nil, enrol.Refuse(enrol.TokenUsed, "the join token of member %s has been used for another key; %s", a.Member, members.TokenAdvice(a.Member))
-	case joined.ClusterID == "":
-		// If it is certified, the hub has gone back to before it joined, and has forgotten the token's use too.
-		joined.Pin = a.Pin
-	case a.certified || used:
-		return nil, nil
+	if spent, err := d.spent(ctx, a); err != nil || (spent || a.certified) && member.ClusterID != "" {
+		return err
 	}
-	if !used && a.token != "" {
-		joined.UsedTokens = slices.Concat([]members.UsedToken{{SHA256: a.token, Key: key}}, joined.UsedTokens)
-		joined.UsedTokens = joined.UsedTokens[:min(len(joined.UsedTokens), members.MaxUsedTokens)]
+	if err := d.welcome(ctx, a, member); err != nil {
+		return err
 	}
-	return &joined, nil
+	if a.token != "" {
+		if err := d.spend(ctx, a); err != nil {
+			return err
+		}
+	}
+	if member.ClusterID != "" {
+		return nil
+	}
+	unchanged := metav1.ObjectMeta{ResourceVersion: object.ResourceVersion}
+	return write(ctx, d.Clusters, a.Member, patch{Metadata: unchanged, Spec: &members.Joined{ID: a.id, Pin: a.Pin}})
 }
 
 // welcome refuses a cluster in which the printed command was most likely run by mistake.
-func (d *Desk) welcome(ctx context.Context, a applicant, member entry) error {
+func (d *Desk) welcome(ctx context.Context, a applicant, member entry) (err error) {
 	const unused = "the token is still good for the cluster that was meant"
-	if other, ok := d.Roster.nameOf(a.ClusterID); ok && other != a.Member {
-		return enrol.Refuse(enrol.WrongCluster, `this cluster is already member %s; set name=%[1]s again or, to rename it, `+
-			`run "kubectl culvert cluster remove %[1]s" in the hub; %s`, other, unused)
-	}
 	if d.ownID.Get() == "" {
 		system, err := d.Namespaces.Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 		if err != nil {
@@ -92,7 +74,16 @@ func (d *Desk) welcome(ctx context.Context, a applicant, member entry) error {
 		return enrol.Refuse(enrol.WrongCluster, `this cluster is the hub itself; uninstall the chart here, or remove member %s and `+
 			`run "kubectl culvert cluster add %[1]s --self"; %s`, a.Member, unused)
 	}
-	return nil
+	// The roster may lag, but also knows those that have no record.
+	other := d.Roster.otherName(a.ClusterID, a.Member)
+	if other == "" {
+		other, err = d.claim(ctx, a)
+	}
+	if other != "" {
+		return enrol.Refuse(enrol.WrongCluster, `this cluster is already member %s; set name=%[1]s again or, to rename it, `+
+			`run "kubectl culvert cluster remove %[1]s" in the hub; %s`, other, unused)
+	}
+	return err
 }
 
 // keyIn returns the hash of a CSR's public key. The signer checks the rest.

@@ -81,8 +81,55 @@ func TestAMemberOutlivesARestoreButNotARemoval(t *testing.T) {
 		}
 
 		o.remove("shop")
-		o.add("shop")
+		manifest, token := o.add("shop")
 		o.want(own, "shop", "", "csr", "WrongToken")
+		o.want(own, "shop", token, "csr", "Pending")
+
+		o.remove("shop")
+		o.create("shop", manifest.Spec, members.Status{}) // As Git does.
+		o.want(o.certificate(pki.Member, manifest), "shop", token, "other key", "TokenUsed")
+		o.want(nil, "shop", token, "csr", "TokenUsed")
+		_, renamed := o.add("renamed")
+		o.want(nil, "renamed", renamed, "csr", "Pending")
+	})
+}
+
+func TestAClusterHasOneNameAtALaggingReplica(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, shop := o.add("shop")
+		_, depot := o.add("depot")
+		o.lagging = true
+		o.want(nil, "shop", shop, "csr", "Pending")
+		o.want(nil, "depot", depot, "slip", "WrongCluster", "already member shop")
+		o.remove("shop")
+		o.want(nil, "depot", depot, "renamed", "Pending")
+	})
+}
+
+func TestACopiedPinExcusesNothing(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		o.create("shop", members.Spec{}, members.Status{Pin: o.pin})
+		for refusal, pin := range map[string]members.Pin{"already member shop": o.pin, "the hub itself": newPin(t, "hub")} {
+			token, remembered := members.NewToken(time.Now().Add(time.Hour))
+			o.pin = pin
+			o.create("copy", members.Spec{Token: remembered, Joined: members.Joined{ID: "copied", Pin: pin}}, members.Status{})
+			o.want(nil, "copy", token, "csr", "WrongCluster", refusal)
+		}
+	})
+}
+
+func TestAJoinOverwritesNothingThatCameBetween(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, token := o.add("shop")
+		rival, pin := o.member("shop"), newPin(t, "rival")
+		rival.ResourceVersion, rival.Spec.Pin = "rival", pin
+		o.beforePatch = func() { o.objects["shop"] = rival }
+		o.want(nil, "shop", token, "csr", "NameTaken")
+		if o.member("shop").Spec.Pin != pin {
+			t.Error("the first pin was replaced")
+		}
+		_, depot := o.add("depot")
+		o.want(nil, "depot", depot, "csr", "Pending")
 	})
 }
 
@@ -91,6 +138,7 @@ func TestASnapshotFromBeforeTheJoinLearnsOfItAgain(t *testing.T) {
 		snapshot, token := o.add("shop")
 		o.want(nil, "shop", token, "csr", "Pending")
 		o.put(snapshot)
+		o.desk.Records = ledger{}
 		if id, exists := o.roster.JoinedID("shop"); id != "" || !exists {
 			t.Errorf("a link with ID %q would be taken, and the member would stay without a pin", id)
 		}

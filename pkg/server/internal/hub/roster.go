@@ -115,12 +115,12 @@ func (r *Roster) Names() (names []string) {
 	return names
 }
 
-// nameOf returns the name under which a cluster has joined.
-func (r *Roster) nameOf(clusterID string) (string, bool) {
+// otherName returns a name, but for own, under which a cluster has joined, or "".
+func (r *Roster) otherName(clusterID, own string) string {
 	for name, member := range r.clusters.Snapshot() {
-		if member.ClusterID == clusterID {
-			return name, true
+		if member.ClusterID == clusterID && name != own {
+			return name
 		}
 	}
-	return "", false
+	return ""
 }

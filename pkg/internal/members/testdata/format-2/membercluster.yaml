@@ -23,9 +23,6 @@ spec:
   token:
     expires: "2000-01-01T01:00:00Z"
     sha256: fbd52e976e756559d88161e131a8ac42d3e3acf740d1d71b5bbb58599a26acf8
-  usedTokens:
-  - key: 8254c329a92850f6d539dd376f4816ee2764517da5e0235514af433164480d7a
-    sha256: fbd52e976e756559d88161e131a8ac42d3e3acf740d1d71b5bbb58599a26acf8
 status:
   agents: 2
   certificateAuthority: |

@@ -1,0 +1,77 @@
+package hub
+
+import (
+	"context"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"culvert.dev/culvert/pkg/internal/enrol"
+	"culvert.dev/culvert/pkg/internal/members"
+)
+
+// Records is the part of the client for JoinRecords that the servers use.
+type Records interface {
+	Get(context.Context, string, metav1.GetOptions) (*members.JoinRecord, error)
+	Create(context.Context, *members.JoinRecord, metav1.CreateOptions) (*members.JoinRecord, error)
+	Update(context.Context, *members.JoinRecord, metav1.UpdateOptions) (*members.JoinRecord, error)
+}
+
+// record creates a record unless there is one, and returns the one that stands.
+func (d *Desk) record(ctx context.Context, name string, join members.Join) (*members.JoinRecord, error) {
+	record, err := d.Records.Create(ctx, &members.JoinRecord{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: join}, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		return d.Records.Get(ctx, name, metav1.GetOptions{})
+	}
+	return record, err
+}
+
+// spend gives the applicant's token to its key for good.
+func (d *Desk) spend(ctx context.Context, a applicant) error {
+	record, err := d.record(ctx, members.TokenRecord(a.token), a.use())
+	if err != nil {
+		return err
+	}
+	return a.mayRepeat(record.Spec)
+}
+
+// spent reports whether the applicant has used its token, and refuses it if another has.
+func (d *Desk) spent(ctx context.Context, a applicant) (bool, error) {
+	record, err := d.Records.Get(ctx, members.TokenRecord(a.token), metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	return true, a.mayRepeat(record.Spec)
+}
+
+func (a *applicant) use() members.Join { return members.Join{Member: a.Member, ID: a.id, Key: a.key} }
+
+func (a *applicant) mayRepeat(first members.Join) error {
+	if a.certified || first == a.use() {
+		return nil
+	}
+	return enrol.Refuse(enrol.TokenUsed, "the join token of member %s has been used for another key or MemberCluster; %s", a.Member, members.TokenAdvice(a.Member))
+}
+
+// claim gives the applicant's cluster to its member, or returns the other member that has it.
+func (d *Desk) claim(ctx context.Context, a applicant) (other string, err error) {
+	own := members.Join{Member: a.Member, ID: a.id}
+	record, err := d.record(ctx, members.ClusterRecord(a.ClusterID), own)
+	if err != nil || record.Spec == own {
+		return "", err
+	}
+	object, err := d.Clusters.Get(ctx, record.Spec.Member, metav1.GetOptions{})
+	if err == nil {
+		// One without a pin may be about to get this one.
+		if holder := trim(object); holder.ID == record.Spec.ID && (holder.ClusterID == "" || holder.ClusterID == a.ClusterID) {
+			return object.Name, nil
+		}
+	} else if !apierrors.IsNotFound(err) {
+		return "", err
+	}
+	record.Spec = own
+	_, err = d.Records.Update(ctx, record, metav1.UpdateOptions{})
+	return "", err
+}
