@@ -324,6 +324,10 @@ rules:
     resources: [daemonsets]
     resourceNames: [culvert-server]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: ["culvert-system"]
+    verbs: [get]
 ---
 # Kubernetes keeps Events about Nodes in the default namespace.
 apiVersion: rbac.authorization.k8s.io/v1

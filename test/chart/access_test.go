@@ -61,6 +61,7 @@ func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 		"culvert-system: get pods",
 		"culvert-system: get,create,update leases culvert-leader",
 		"culvert-system: get,list,watch daemonsets culvert-server",
+		"culvert-system: get namespaces culvert-system",
 		"default: create,patch events",
 		"kube-public: get configmaps cluster-info",
 	})

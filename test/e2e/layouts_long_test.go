@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"culvert.dev/culvert/test/lab"
@@ -52,7 +53,8 @@ func TestLongNftablesAlone(t *testing.T) {
 		upgrade(t, "--set", "intercept.backend=native")
 		works(t)
 		for _, host := range hosts {
-			if left := traces(t, host); !slices.Equal(left, []string{"table ip culvert", "table ip6 culvert"}) {
+			left := slices.DeleteFunc(traces(t, host), func(trace string) bool { return strings.Contains(trace, "247247") }) // Every backend has those routes.
+			if !slices.Equal(left, []string{"table ip culvert", "table ip6 culvert"}) {
 				t.Errorf("%s has %q", host, left)
 			}
 		}

@@ -27,8 +27,10 @@ const (
 	ServerName       = "culvert-server"
 	AgentName        = "culvert-agent"
 	InfoName         = "culvert-info"
-	// The ServiceAccounts whose tokens open the servers' pages, and their door for connect.
-	StatusAccount, ConnectAccount = "culvert-status", "culvert-connect"
+	// StatusAccount is the ServiceAccount whose tokens open the servers' pages.
+	StatusAccount = "culvert-status"
+	// ConnectAccount is the same for their loopback port.
+	ConnectAccount = "culvert-connect"
 	// APIServerName is the ConfigMap from which agents' pods learn the apiserver's address.
 	APIServerName = "culvert-apiserver"
 	// SignerPrefix, with "agent" or "server", names a signer.
