@@ -21,7 +21,7 @@ join:
   existingSecret: ""
 
 # Services that the hub may reach beside the apiserver, as NAMESPACE/NAME:PORT.
-# Whatever may call the hub's members' port can connect to them.
+# The hub lets through only callers that its administrator has named.
 services: []
 
 # At most 4: a rollout doubles them, and a server holds 8 of one member.

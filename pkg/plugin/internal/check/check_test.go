@@ -21,6 +21,7 @@ import (
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	certificatesv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/cert"
 	"sigs.k8s.io/yaml"
@@ -98,6 +99,13 @@ func unlink(f *facts) {
 	delete(f.requests, "shop")
 }
 
+func agentWith(memory, streams string) func(*facts) {
+	return func(f *facts) {
+		f.agentTemplate.Containers = []corev1.Container{{Resources: corev1.ResourceRequirements{Limits: corev1.ResourceList{corev1.ResourceMemory: resource.MustParse(memory)}}}}
+		f.agentFlags = cmdline.Flags{"max-streams": {streams}}
+	}
+}
+
 func dialByName(f *facts, nameserver string) {
 	f.apiservers[0].AddressTypes, f.apiservers[0].Nameserver = []string{"Hostname"}, nameserver
 }
@@ -112,7 +120,10 @@ func TestVerdicts(t *testing.T) {
 		"a scraper that was never named": {func(f *facts) {
 			f.replicas[0].State.Unlisted = overview.Caller{Door: "http", Host: "shop", Port: 9100, Time: f.now.Add(-time.Minute)}
 		}, "warning CallerNotListed cp"},
-		"one that has since been": {func(f *facts) { f.replicas[0].State.Unlisted.Time = f.now.Add(-time.Hour) }, ""},
+		"one that has since been":                     {func(f *facts) { f.replicas[0].State.Unlisted.Time = f.now.Add(-time.Hour) }, ""},
+		"a buffer budget from before it was derived":  {func(f *facts) { f.culvert.Flags["buffer-budget"] = []string{"1Gi"} }, "warning FixedBufferBudget "},
+		"as many streams as the agent has memory for": {agentWith("64Mi", "1024"), ""},
+		"more than that":                              {agentWith("64Mi", "4096"), "warning AgentMemoryLow "},
 		"a managed control plane": {func(f *facts) {
 			f.apiservers, f.culvert.OnHosts, f.culvert.Flags["intercept"] = nil, false, []string{"false"}
 		}, ""},

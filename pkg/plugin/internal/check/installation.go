@@ -69,6 +69,7 @@ func (f *facts) judgeInstallation(v *verdict) string {
 		v.warn("NoAgentDaemonSet", "", "DaemonSet "+install.AgentName+" is missing", reinstall)
 	}
 	f.judgeLeftConditions(v)
+	f.judgeMemory(v)
 	rollingOut := func(r install.Rollout) bool { return r.Pending && f.within(pullTime, r.Applied) }
 	if rollingOut(f.culvert.Rollout) || f.only == "" && rollingOut(f.agentRollout) {
 		// It blames nothing, as the old pods may serve meanwhile.
