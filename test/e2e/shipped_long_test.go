@@ -64,24 +64,6 @@ func labFile(t *testing.T, text string) string {
 	return file.Name()
 }
 
-// create runs "kubectl create KIND NAME ARGS" in a namespace, and deletes the
-// object when the test ends. The kind may have a subcommand, as "secret tls" has.
-func create(t *testing.T, namespace, kind, name string, args ...string) {
-	t.Helper()
-	words := strings.Fields(kind)
-	kubectl(t, append(append([]string{"create", "--namespace=" + namespace}, words...), append([]string{name}, args...)...)...)
-	undoWith(t, cluster.Kubectl, "delete", "--namespace="+namespace, words[0], name)
-}
-
-// undoWith runs kubectl or helm when the test ends.
-func undoWith(t *testing.T, program func(context.Context, ...string) *exec.Cmd, args ...string) {
-	t.Helper()
-	undo(t, func(ctx context.Context) error {
-		_, err := lab.Output(program(ctx, args...))
-		return err
-	})
-}
-
 // createTLSSecret gives Culvert a certificate from the cluster's CA, and that CA.
 func createTLSSecret(t *testing.T, name string, subject lab.Subject) {
 	t.Helper()
