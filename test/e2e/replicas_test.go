@@ -110,6 +110,14 @@ func survivesSilence(t *testing.T, victim string, nodes ...string) (silenced tim
 	requests := startBarrage(t, 250*time.Millisecond, callers)
 	inTime(t, 15*time.Second, "every node answering after the silence began", requests.answeredSince(t, silenced))
 	requests.cease()
+	// An agent may notice the silence before the apiserver's replica does, which alone can end what is pooled.
+	eventually(t, "the streams through the victim to end", func() error {
+		if open := metric(t, server, lab.Cloud1, "culvert_server_streams_open"); open > 0 {
+			return fmt.Errorf("%v are open", open)
+		}
+		return nil
+	})
+	inTime(t, 15*time.Second, "the end of pooled connections", time.Since(silenced))
 	reach(t, nodes...)
 	requests.finish()
 	return silenced
