@@ -85,6 +85,8 @@ test-oldest: e2e-tools images lab-command ## Run the core end-to-end tests on th
 soak: e2e-tools images ## Check streams through ten minutes of faults; DURATION= and SEED= vary them (root)
 	$(E2E) -tags e2e,long -timeout 0 -run '^TestSoak$$' ./test/e2e -soak.duration '$(DURATION)' -soak.seed '$(SEED)'
 
+# The cache names files by their full paths, so clones that shared one would get each other's findings.
+lint: export GOLANGCI_LINT_CACHE = $(HOME)/.cache/golangci-lint/clones$(CURDIR)
 lint: ## Run go vet and golangci-lint on every module, and actionlint
 	@hack/tools.sh lint
 	@set -e; for module in $(MODULES); do \
