@@ -20,7 +20,7 @@ const headStart = 200 * time.Millisecond
 // it. It answers 200 only once the target has accepted the connection. l may be
 // a Unix, TCP or TLS listener.
 func (d *Doors) ServeConnect(ctx context.Context, l net.Listener) error {
-	return d.serve(ctx, l, Connect, d.connectHandler(d.carryConnected))
+	return d.serve(ctx, l, Connect, d.connectHandler(d.carryConnected, d.refuseMethod))
 }
 
 // carrier returns when the connection is over, or why it could not be carried.
@@ -31,7 +31,8 @@ func (d *Doors) carryConnected(ctx context.Context, c *caller, request Request) 
 }
 
 // connectHandler reads a CONNECT, and refuses it unless carry does its job.
-func (d *Doors) connectHandler(carry carrier) func(context.Context, *caller) {
+// A caller whose first request has another method goes to other.
+func (d *Doors) connectHandler(carry carrier, other func(context.Context, *caller)) func(context.Context, *caller) {
 	return func(ctx context.Context, c *caller) {
 		head, why := d.readHead(c)
 		switch {
@@ -39,13 +40,17 @@ func (d *Doors) connectHandler(carry carrier) func(context.Context, *caller) {
 		case head.Request.Method == http.MethodConnect:
 			why = d.connect(ctx, c, head, carry)
 		default:
-			d.refuser.refuseConnect(c, http.StatusMethodNotAllowed,
-				d.reject(c, refusal.New(refusal.BadRequest, "", "this socket takes only CONNECT HOST:PORT")))
+			other(ctx, c)
 		}
 		if why != nil {
 			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
 		}
 	}
+}
+
+func (d *Doors) refuseMethod(_ context.Context, c *caller) {
+	d.refuser.refuseConnect(c, http.StatusMethodNotAllowed,
+		d.reject(c, refusal.New(refusal.BadRequest, "", "this socket takes only CONNECT HOST:PORT")))
 }
 
 func (d *Doors) connect(ctx context.Context, c *caller, head inbound.Head, carry carrier) *refusal.Error {

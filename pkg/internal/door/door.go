@@ -83,6 +83,9 @@ type Request struct {
 	Plain bool
 }
 
+// Joined reports whether the door will hand its caller to the path's Join.
+func (r Request) Joined() bool { return !r.Plain && r.Door != GRPC }
+
 // Router finds the way to a target. It logs, counts and audits each request.
 type Router interface {
 	// Open does not wait for the far end. Its errors are *refusal.Error.
@@ -158,8 +161,8 @@ func (c *caller) requestWith(header http.Header, host string, port uint16) Reque
 func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle func(context.Context, *caller)) error {
 	d.setUp.Do(func() { d.refuser = newRefuser(d.handshakeTimeout(), d.maxHeaderBytes()) })
 	return inbound.Serve(ctx, l, func(ctx context.Context, conn net.Conn) {
-		defer context.AfterFunc(ctx, func() { inbound.Reset(conn) })()
 		conn = socket.Adopt(conn)
+		defer context.AfterFunc(ctx, func() { inbound.Reset(conn) })()
 		c := &caller{conn: conn, door: door, source: inbound.Source(conn)}
 		c.standing = d.Callers.Standing(door, c.source.Addr())
 		if leave, err := d.Callers.Enter(c.source.Addr(), c.standing); err != nil {

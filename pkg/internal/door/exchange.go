@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"net"
 	"net/http"
 	"net/http/httputil"
 	"slices"
@@ -27,8 +26,7 @@ var errSwitched = errors.New("the target switched protocols")
 // exchange is one plain HTTP request and its response, over a path that serves
 // nothing else.
 type exchange struct {
-	caller         net.Conn
-	refuse         func(http.ResponseWriter, *refusal.Error)
+	caller         *caller
 	host           string
 	port           uint16
 	path           Path
@@ -45,7 +43,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 	stop := context.AfterFunc(r.Context(), e.abort)
 	defer stop()
 	// While an upload waits for the target, net/http does not read the caller.
-	watch := socket.Of(e.caller).Watch(e.abort)
+	watch := socket.Of(e.caller.conn).Watch(e.abort)
 	watch.Start()
 	defer watch.Stop()
 
@@ -62,7 +60,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 				return
 			}
 			e.closePath()
-			e.refuse(w, refusal.From(err))
+			e.caller.writeRefusal(w, refusal.From(err))
 		},
 	}
 	finished := false
@@ -70,7 +68,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 		// The proxy panics when the body breaks off. A caller that reads until
 		// the connection closes must not take that for the end.
 		if !finished {
-			inbound.Reset(e.caller)
+			inbound.Reset(e.caller.conn)
 		}
 	}()
 	proxy.ServeHTTP(w, r)
@@ -176,10 +174,10 @@ func (e *exchange) splice(ctx context.Context, w http.ResponseWriter) error {
 		return err
 	}
 	defer context.AfterFunc(ctx, func() {
-		inbound.Reset(e.caller)
+		inbound.Reset(e.caller.conn)
 		e.closePath()
 	})()
-	if _, err := e.caller.Write(e.switched); err != nil {
+	if _, err := e.caller.conn.Write(e.switched); err != nil {
 		return err
 	}
 	_, unreplayed := inbound.Rest(conn)
@@ -188,7 +186,7 @@ func (e *exchange) splice(ctx context.Context, w http.ResponseWriter) error {
 			return err
 		}
 	}
-	return e.path.Join(e.caller)
+	return e.path.Join(e.caller.conn)
 }
 
 func unread(r *bufio.Reader) []byte {

@@ -15,7 +15,7 @@ import (
 // ServeLoopback serves "kubectl culvert connect", which comes by port-forward.
 // It speaks CONNECT as ServeConnect does, but what follows the 200 is chunked.
 func (d *Doors) ServeLoopback(ctx context.Context, l net.Listener) error {
-	return d.serve(ctx, l, Loopback, d.connectHandler(d.carryChunked))
+	return d.serve(ctx, l, Loopback, d.connectHandler(d.carryChunked, d.refuseMethod))
 }
 
 func (d *Doors) carryChunked(ctx context.Context, c *caller, request Request) *refusal.Error {

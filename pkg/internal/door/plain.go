@@ -83,8 +83,7 @@ func (d *Doors) serveRequest(c *caller, w http.ResponseWriter, r *http.Request) 
 		return
 	}
 	e := &exchange{
-		caller:         c.conn,
-		refuse:         c.writeRefusal,
+		caller:         c,
 		host:           host,
 		port:           port,
 		path:           path,

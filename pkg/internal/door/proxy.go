@@ -13,19 +13,7 @@ const challenge = `Basic realm="culvert"`
 
 // ServeProxy serves an HTTP proxy, with CONNECT and plain requests, for callers that show a token.
 func (d *Doors) ServeProxy(ctx context.Context, l net.Listener) error {
-	return d.serve(ctx, l, Proxy, func(ctx context.Context, c *caller) {
-		head, why := d.readHead(c)
-		switch {
-		case head.Request == nil:
-		case head.Request.Method == http.MethodConnect:
-			why = d.connect(ctx, c, head, d.carryConnected)
-		default:
-			d.serveRequests(ctx, c)
-		}
-		if why != nil {
-			d.refuser.refuseConnect(c, connectStatus(why.Reason), why)
-		}
-	})
+	return d.serve(ctx, l, Proxy, d.connectHandler(d.carryConnected, d.serveRequests))
 }
 
 // takeToken removes the caller's token from a request, and returns it. It is a

@@ -13,6 +13,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"culvert.dev/culvert/pkg/internal/inbound"
 )
 
 // finishTime is how long Finish waits for a peer that takes nothing.
@@ -34,7 +36,7 @@ type Lender interface {
 
 // Of returns the socket beneath conn, which is not for Read or WriteNow.
 func Of(conn net.Conn) Socket {
-	return open(beneath(conn))
+	return open(inbound.Socket(conn))
 }
 
 // Direct is like Of, but returns none if conn's bytes are not the socket's own.
@@ -69,16 +71,6 @@ func open(conn net.Conn) Socket {
 	return Socket{raw: raw, unix: unix}
 }
 
-func beneath(conn net.Conn) net.Conn {
-	for {
-		wrapper, ok := conn.(interface{ NetConn() net.Conn })
-		if !ok || wrapper.NetConn() == nil {
-			return conn
-		}
-		conn = wrapper.NetConn()
-	}
-}
-
 // Exists reports whether there is a socket.
 func (s Socket) Exists() bool { return s.raw != nil }
 
@@ -108,7 +100,7 @@ func Arm(conn net.Conn) {
 }
 
 func setLinger(conn net.Conn, seconds int) {
-	if tcp, ok := beneath(conn).(*net.TCPConn); ok {
+	if tcp, ok := inbound.Socket(conn).(*net.TCPConn); ok {
 		_ = tcp.SetLinger(seconds) // It fails only once closed.
 	}
 }
@@ -117,13 +109,11 @@ func setLinger(conn net.Conn, seconds int) {
 // reset and drops what it has not delivered. So Finish first discards what the
 // peer sends until the peer has everything, or has nothing more to send.
 func Finish(conn net.Conn) error {
-	switch socket := beneath(conn).(type) {
+	switch socket := inbound.Socket(conn).(type) {
 	case *net.UnixConn:
 		emptyQueue(socket)
 	case *net.TCPConn:
-		if half, ok := conn.(interface{ CloseWrite() error }); ok {
-			_ = half.CloseWrite() // TLS has an end of its own.
-		}
+		_ = inbound.CloseWrite(conn) // TLS has an end of its own.
 		if socket.CloseWrite() == nil {
 			awaitDelivery(socket)
 		}
@@ -157,10 +147,4 @@ type finishing struct{ net.Conn }
 
 func (f finishing) Close() error      { return Finish(f.Conn) }
 func (f finishing) NetConn() net.Conn { return f.Conn }
-
-func (f finishing) CloseWrite() error {
-	if half, ok := f.Conn.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
-	}
-	return errors.ErrUnsupported
-}
+func (f finishing) CloseWrite() error { return inbound.CloseWrite(f.Conn) }

@@ -21,7 +21,7 @@ const directTimeout = 5 * time.Second
 // dialDirect reaches a cloud node, or a target that is no node.
 func dialDirect(ctx context.Context, decision route.Decision, request door.Request) leg {
 	dialer := net.Dialer{Timeout: directTimeout}
-	if !request.Plain && request.Door != door.GRPC {
+	if request.Joined() {
 		dialer.Control = socket.Remote.Control // Only Join would widen it again.
 	}
 	return startDial(ctx, func(ctx context.Context) (io.ReadWriteCloser, error) {

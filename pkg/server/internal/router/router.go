@@ -87,7 +87,7 @@ func (r *Router) route(ctx context.Context, view *cluster.View, p *path) error {
 	if err := r.admit(ctx, view, p); err != nil {
 		return err
 	}
-	if p.request.Plain || p.request.Door == door.GRPC {
+	if !p.request.Joined() {
 		if err := p.takePlaces(unjoinedPlaces); err != nil {
 			return err
 		}
