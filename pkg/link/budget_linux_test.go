@@ -21,6 +21,36 @@ func queuedBytes(conn net.Conn) int {
 	return int(info[unix.SK_MEMINFO_RMEM_ALLOC] + info[unix.SK_MEMINFO_WMEM_QUEUED])
 }
 
+// More streams are busy than may read at once, and then stop in each way that there is.
+func TestAStreamThatStopsLeavesItsTurnToOthers(t *testing.T) {
+	p := loopbackPair(t)
+	add := func() (caller, callee *net.TCPConn) {
+		near, far := p.open(t)
+		return tunnel(t, near, far)
+	}
+	for name, stop := range map[string]func(caller, callee *net.TCPConn){
+		"idle":    func(_, _ *net.TCPConn) {},
+		"stalled": func(_, callee *net.TCPConn) { fill(callee) },
+		"ended":   func(_, callee *net.TCPConn) { callee.Write(make([]byte, busyRead)); callee.Close() },
+		"reset":   func(caller, callee *net.TCPConn) { callee.Write(make([]byte, busyRead)); resetConn(caller) },
+	} {
+		var streams sync.WaitGroup
+		for range 3 * turnQuanta {
+			caller, callee := add()
+			streams.Go(func() {
+				wantTransfer(t, callee, caller, 512<<10)
+				stop(caller, callee)
+			})
+		}
+		streams.Wait()
+		await(t, "the turns of "+name+" streams to end", func() bool {
+			p.agent.mu.Lock()
+			defer p.agent.mu.Unlock()
+			return p.agent.mux.turns.taken == 0 && p.agent.mux.turns.waiting.Len() == 0
+		})
+	}
+}
+
 func TestStalledStreamsAndTheirSocketsKeepToTheBudget(t *testing.T) {
 	const streams, total = 40, 2 << 20
 	for _, upload := range []bool{true, false} {

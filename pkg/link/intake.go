@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	busyIntake = 64 << 10
-	maxIntake  = 256 << 10
+	firstIntake = 32 << 10
+	busyIntake  = 64 << 10
+	maxIntake   = 256 << 10
 	// absorbTime bounds how long a write waits for what a peer has left to arrive.
 	absorbTime = 20 * time.Millisecond
 )
@@ -57,6 +58,17 @@ func (i *intake) fullRead() int {
 		return 0
 	}
 	return int(i.size) / 4
+}
+
+// headStart widens the intake before the peer has written, if memory is plentiful.
+// TCP cuts what is written into packets of half the largest window that it has
+// seen, so a large answer would otherwise come in thousands of tiny ones.
+func (i *intake) headStart(budget *Budget) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.narrow() {
+		i.widen(budget, forHeadStart, firstIntake)
+	}
 }
 
 // count lets a busy peer send more at a time. Small steps after the first share

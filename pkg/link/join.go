@@ -121,6 +121,7 @@ func newJoin(budget *Budget, caller, target io.ReadWriteCloser) *join {
 		}
 	}
 	for _, c := range []*copier{&j.forth, &j.back} {
+		c.from.intake.headStart(j.budget)
 		if c.to.stream != nil {
 			c.to.stream.notify(c.stopped)
 		}

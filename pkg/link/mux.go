@@ -28,6 +28,7 @@ type mux struct {
 	urgent   list.List // of *Stream that owe a control frame or a few bytes
 	bulk     list.List // of *Stream with data and credit, in turn
 	refusals []refusal
+	turns    turns
 }
 
 type refusal struct {

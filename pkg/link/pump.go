@@ -19,27 +19,29 @@ type pump struct {
 	*copier
 	budget *Budget
 
-	size    int // of the next buffer, if the budget allows; it follows recent reads
-	credit  int
+	size    int  // of the next buffer, if the budget allows; it follows recent reads
+	most    int  // that the destination takes now
+	busy    bool // the last read was large, so the next waits for a turn
 	buffer  *chunk
 	charged int // for the buffer
 }
 
 func (c *copier) pump() (readErr, writeErr error) {
-	p := &pump{copier: c, budget: c.join.budget, size: leastRead, credit: math.MaxInt}
+	p := &pump{copier: c, budget: c.join.budget, size: leastRead, most: math.MaxInt}
 	for readErr == nil && writeErr == nil {
 		c.watch.Start()
 		if st := c.to.stream; st != nil {
-			var share int
-			if p.credit, share, writeErr = st.awaitCredit(); writeErr != nil {
+			if p.most, writeErr = st.awaitCredit(p.size-maxDataHeader, p.busy); writeErr != nil {
 				break
 			}
-			p.size = min(p.size, max(share, leastRead))
 		}
 		c.watch.Stop()
 		readErr = p.read()
 		c.watch.Start()
 		writeErr = p.send()
+	}
+	if st := c.to.stream; st != nil {
+		st.passTurn()
 	}
 	if writeErr != nil {
 		return nil, writeErr
@@ -49,7 +51,7 @@ func (c *copier) pump() (readErr, writeErr error) {
 
 // Lend implements socket.Lender. It leaves room for a header.
 func (p *pump) Lend() []byte {
-	size := min(p.size-maxDataHeader, p.credit, maxQuantum) + maxDataHeader
+	size := min(p.size-maxDataHeader, p.most, maxQuantum) + maxDataHeader
 	if size > leastRead {
 		p.charged = 2 * chunkSize(size) // It is copied to a batch or a socket.
 		if !p.charge() {
@@ -80,6 +82,10 @@ func (p *pump) charge() bool {
 func (p *pump) TakeBack() {
 	p.from.intake.backedUp.Store(false) // There was nothing to read.
 	p.release()
+	if p.busy {
+		p.busy = false
+		p.to.stream.passTurn()
+	}
 }
 
 func (p *pump) release() {
@@ -112,6 +118,7 @@ func (p *pump) read() (err error) {
 		p.size = min(max(8*n, leastRead), maxPayload)
 	}
 	p.from.intake.backedUp.Store(err == nil && (p.buffer.full || n >= fullRead))
+	p.busy = p.brief() && (p.buffer.full || n >= min(fullRead, busyRead))
 	p.from.intake.count(p.budget, n)
 	return err
 }
@@ -132,17 +139,4 @@ func (p *pump) send() error {
 		p.to.socket.Flush(math.MaxInt)
 		return err
 	}
-}
-
-// awaitCredit waits until the stream may send. share is the largest buffer that
-// leaves enough for all the other streams that wait for their turn.
-func (st *Stream) awaitCredit() (credit, share int, err error) {
-	s := st.session
-	s.mu.Lock()
-	defer s.unlock()
-	for st.credit == 0 && st.writeError() == nil {
-		s.wait(&st.writable)
-	}
-	budget := s.config.Budget
-	return st.credit, chunkSize((budget.plan.Spare + budget.vacant()) / 8 / (s.mux.bulk.Len() + 1)), st.writeError()
 }

@@ -151,7 +151,10 @@ func (st *Stream) take(n int) (k kind, data []byte) {
 	if len(st.pending) == 0 {
 		st.writable.Broadcast()
 	}
-	if st.credit -= n; st.credit == 0 {
+	if st.credit -= n; st.credit == 0 || len(st.pending) == 0 {
+		st.endTurn()
+	}
+	if st.credit == 0 {
 		st.starved = true
 		return kindStarved, data
 	}

@@ -30,6 +30,8 @@ type Stream struct {
 	stopped              func(error) // see notify
 	owes                 debt
 	urgentTurn, bulkTurn *list.Element
+	readTurn             *list.Element
+	turn                 int // what it has of turns.taken
 
 	writable                sync.Cond
 	pending                 []byte // the rest of the current Write; the caller's memory

@@ -89,7 +89,8 @@ func (w *window) excessive() bool {
 	return w.growth() > 4*w.budget.available(forSmallWindow)
 }
 
-func (w *window) step() int { return min(w.size/4, maxCreditStep) }
+// step is the least credit that is sent. A starved sender's frames are that large.
+func (w *window) step() int { return min(max(w.size/4, min(w.size/2, largeFrame)), maxCreditStep) }
 
 // creditDue reports whether enough is owed to be worth a credit frame.
 func (w *window) creditDue() bool { return w.owed >= w.step() }
