@@ -26,7 +26,8 @@ func Describe(n *corev1.Node, edge EdgeSelector) route.Node {
 	described := route.Node{Name: n.Name, UID: string(n.UID), Edge: edge.matches(n.Labels), Created: n.CreationTimestamp.Unix()}
 	set := labels.Set(n.Labels)
 	described.Undeclared = !described.Edge && !set.Has(ControlPlaneLabel) && !set.Has(route.CloudLabel) && !edge.contradicts(set)
-	if ready := Condition(n, corev1.NodeReady); described.Edge && ready.Status == corev1.ConditionUnknown {
+	linked := Condition(n, Connected).Status == corev1.ConditionTrue
+	if ready := Condition(n, corev1.NodeReady); described.Edge && ready.Status == corev1.ConditionUnknown && !linked {
 		described.Offline = max(ready.LastTransitionTime.Unix(), 0)
 	}
 	var external []netip.Addr

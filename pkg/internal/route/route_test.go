@@ -114,6 +114,7 @@ func TestAnAddressThatNobodyDialsIsNoClash(t *testing.T) {
 func TestATunnelAddressLeadsToItsNodeWhoeverClaimsIt(t *testing.T) {
 	routes := table([]Node{
 		{Name: "thief", Edge: true, Addresses: addresses("247.0.0.1")},
+		{Name: "accomplice", Undeclared: true, Created: 1, Pods: addresses("247.0.0.1")},
 		{Name: "till", Edge: true, Tunnel: addresses("247.0.0.1")},
 	})
 	if decision, err := routes.Decide("247.0.0.1"); err != nil || decision.Node.Name != "till" {

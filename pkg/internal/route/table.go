@@ -76,6 +76,7 @@ func NewTable(nodes []Node, reserved func(netip.Addr) bool) *Table {
 	}
 	for _, node := range nodes {
 		node.Addresses = usable(node.Addresses, func(address netip.Addr) bool { return tunnel[address] || reserved(address) })
+		node.Pods = slices.DeleteFunc(slices.Clone(node.Pods), func(address netip.Addr) bool { return tunnel[address] })
 		t.nodes[node.Name] = &node
 		for _, address := range slices.Concat(node.Addresses, node.Tunnel, node.Pods) {
 			if claimants := t.claimants[address]; len(claimants) == 0 || claimants[len(claimants)-1] != &node {
@@ -181,7 +182,7 @@ func (t *Table) Captured() []netip.Addr {
 func (t *Table) Clashes() []Clash {
 	var clashes []Clash
 	for address, claimants := range t.claimants {
-		dialled := func(node *Node) bool { return node.Edge && node.Addresses[0] == address }
+		dialled := func(node *Node) bool { return node.Edge && slices.Index(node.Addresses, address) == 0 }
 		if len(claimants) == 1 || !slices.ContainsFunc(claimants, dialled) {
 			continue
 		}

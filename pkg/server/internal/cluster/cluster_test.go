@@ -112,6 +112,10 @@ func TestANewerNodeTakesNoAddressOfAnEdgeNodeAtWork(t *testing.T) {
 		if c.offline != 0 && view.unchangedBy(all["shop"], online) {
 			t.Errorf("%s: the edge node's return would go unnoticed", name)
 		}
+		shop.Status.Conditions = append(shop.Status.Conditions, corev1.NodeCondition{Type: nodes.Connected, Status: corev1.ConditionTrue})
+		if trimNode(&shop, edge).Offline != 0 {
+			t.Errorf("%s: the edge node counts as offline while its agent is linked", name)
+		}
 		delete(all, "newer")
 		if !newView(Options{}, all, nil, ports.Set{}, &tunnelAddresses{}).unchangedBy(all["shop"], online) {
 			t.Errorf("%s: alone, its return causes work", name)
