@@ -151,7 +151,7 @@ intercept:
   # there too, at every door, and so from any other machine that has the address.
   ports: []
   # CIDRs in which no address is taken for an edge node's, such as your cloud's network.
-  # The pod ranges in Nodes, and in the routes of the server's host, always count.
+  # Cloud nodes' pod ranges, and those in the routes of the server's host, count without it.
   exclude: []
 
 # By-name mode: Service culvert-dns answers for node names.
@@ -208,6 +208,7 @@ members:
 ports:
   kubelet: 10250 # the kubelet's TLS port
   # The kubelet's unauthenticated plain-HTTP port, usually 10255. 0: not carried.
+  # Like the two lists below, it serves only callers with a token or in allowedSources.
   kubeletReadOnly: 0
   http: []
   https: []

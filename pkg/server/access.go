@@ -56,7 +56,7 @@ func (s *server) newCallers() *sources.Callers {
 func (s *server) private(page http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		source, _ := netip.ParseAddrPort(r.RemoteAddr)
-		if !s.hosts.Own(source.Addr().Unmap()) {
+		if !s.hosts.Own(source.Addr().Unmap()) || door.PassedOn(r.Header) {
 			token := cmp.Or(r.Header.Get(overview.TokenHeader), strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "))
 			if token == "" {
 				http.Error(w, "this page needs a token: use kubectl culvert status, or see docs/monitoring.md", http.StatusForbidden)

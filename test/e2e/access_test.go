@@ -63,6 +63,11 @@ func testPagesNeedAToken(t *testing.T) {
 		out, _, err := tryPlugin(t, "version", user)
 		return errors.Join(err, contains(strings.Split(out, "Agent")[0], " on 3 nodes"))
 	})
+
+	// Those rights lend nobody the standing of the apiserver's host.
+	pod := "/api/v1/namespaces/" + lab.Namespace + "/pods/" + awaitPod(t, server, cluster.ControlPlane().Name, running).Name
+	_, err := tryKubectl(t, "get", "--raw", fmt.Sprintf("%s:%d/proxy/links", pod, metricsPort), user)
+	check(t, failsWith(err, "needs a token"))
 }
 
 func TestOneCallerCannotTakeExecAway(t *testing.T) {

@@ -147,9 +147,17 @@ func (c *caller) request(host string, port uint16) Request {
 	return request
 }
 
-// requestWith also takes the token out of the caller's header, if the door wants one.
+// PassedOn reports whether a proxy sent a request for someone else. The apiserver
+// does that for all who may use pods/proxy, and they are not the host that it runs on.
+func PassedOn(header http.Header) bool { return header["X-Forwarded-For"] != nil }
+
+// requestWith is request for a caller that sent a header. It takes the token out
+// of that, if the door wants one.
 func (c *caller) requestWith(header http.Header, host string, port uint16) Request {
 	request := c.request(host, port)
+	if request.Standing == OwnHost && PassedOn(header) {
+		request.Standing = Stranger
+	}
 	if c.door.TakesTokens() {
 		request.Token = takeToken(header)
 	}

@@ -84,10 +84,13 @@ func (p *testPath) Join(caller net.Conn) error {
 	return errors.Join(<-ended, <-ended, caller.Close())
 }
 
-// gates takes every caller for a stranger.
-type gates struct{ open, pending *inbound.Gate }
+// gates gives every caller the same standing.
+type gates struct {
+	open, pending *inbound.Gate
+	standing      Standing
+}
 
-func (gates) Standing(Kind, netip.Addr) Standing                      { return Stranger }
+func (g gates) Standing(Kind, netip.Addr) Standing                    { return g.standing }
 func (g gates) Enter(a netip.Addr, _ Standing) (func(), error)        { return g.open.Enter(a) }
 func (g gates) EnterPending(a netip.Addr, _ Standing) (func(), error) { return g.pending.Enter(a) }
 
@@ -142,6 +145,8 @@ func start(t testing.TB, door Kind, options ...func(*fixture)) *fixture {
 			return f.doors.ServeName(ctx, l, 10250)
 		case PlainHTTP:
 			return f.doors.ServePlain(ctx, l)
+		case Members:
+			return f.doors.ServeMembers(ctx, l)
 		case Proxy:
 			return f.doors.ServeProxy(ctx, l)
 		default:

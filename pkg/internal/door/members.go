@@ -43,7 +43,7 @@ func (d *Doors) carryToMember(ctx context.Context, c *caller, r *http.Request) *
 	if why != nil {
 		return d.reject(c, why)
 	}
-	return d.carry(ctx, c, c.request(target.Host, target.Port), func(Path) error {
+	return d.carry(ctx, c, c.requestWith(r.Header, target.Host, target.Port), func(Path) error {
 		_, err := io.WriteString(c.conn, answer)
 		return err
 	})

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/refusal"
 )
 
@@ -35,6 +36,24 @@ func TestProxyTakesTheTokenAndPassesItToNoTarget(t *testing.T) {
 		hear(t, tunnel.far, "hello")
 		if tunnel.request.Token != "a.b-c" || tunnel.request.Door != Proxy || tunnel.request.Standing != Stranger {
 			t.Errorf("%q gave %+v", header, tunnel.request)
+		}
+	}
+}
+
+func TestWhatTheAPIServerPassesOnIsNotFromItsHost(t *testing.T) {
+	for door, request := range map[Kind]string{
+		PlainHTTP: "GET / HTTP/1.1\r\nHost: edge-1:9100\r\n",
+		Members:   "GET /edge-1:9100 HTTP/1.1\r\nHost: hub\r\nUpgrade: " + members.Upgrade + "\r\n",
+	} {
+		for _, c := range []struct {
+			header       string
+			source, want Standing
+		}{{"", OwnHost, OwnHost}, {"X-Forwarded-For: 192.0.2.1\r\n", OwnHost, Stranger}, {"X-Forwarded-For: 192.0.2.1\r\n", Listed, Listed}} {
+			f := start(t, door, func(f *fixture) { f.doors.Callers = gates{standing: c.source} })
+			say(t, f.dial(), request+c.header+"\r\n")
+			if got := f.next("edge-1", 9100).request.Standing; got != c.want {
+				t.Errorf("%s door, %+v: got %v", door, c, got)
+			}
 		}
 	}
 }
