@@ -26,11 +26,14 @@ type MemberRequest struct {
 // CSRName is the same whichever replica files the request, and however often.
 func (r MemberRequest) CSRName() string { return csrName(Member, r.Name, []byte(r.UID+r.PEM)) }
 
-// File creates the CSR unless it exists, and returns its certificate in PEM. If
-// ctx ends before there is an answer, the error is a *PendingError.
-func (r MemberRequest) File(ctx context.Context, client certificatesclient.CertificateSigningRequestInterface) ([]byte, error) {
+// File creates the CSR unless it exists, and returns its certificate in PEM. It calls
+// waits while all that is left is to wait. If ctx ends then, the error is a *PendingError.
+func (r MemberRequest) File(ctx context.Context, client certificatesclient.CertificateSigningRequestInterface, waits func()) ([]byte, error) {
 	waiting := errors.New("the apiserver did not answer in time")
-	f := filing{report: func(pending error) { waiting = pending }}
+	f := filing{report: func(pending error) {
+		waiting = pending
+		waits()
+	}}
 	issued, err := f.follow(ctx, client, &csr{
 		ObjectMeta: metav1.ObjectMeta{Name: r.CSRName(), Annotations: map[string]string{MemberAnnotation: r.Name, MemberUIDAnnotation: r.UID}},
 		Spec:       certificatesv1.CertificateSigningRequestSpec{Request: []byte(r.PEM), SignerName: Member.SignerName(), Usages: Member.Usages()},

@@ -29,6 +29,8 @@ const (
 	answerTimeout = 5 * time.Second
 	// One member's requests reach the apiserver at this pace, after a burst.
 	requestPause, requestBurst = 2 * time.Second, 20
+	// A few requests use the apiserver at a time. A crowd would starve the signer, and all would run out of time together.
+	maxFiling, maxQueueTime = 16, enrol.Patience * 3 / 4
 )
 
 // Clusters is the part of a members.Client that the servers write with.
@@ -48,7 +50,9 @@ type Desk struct {
 	Credentials pki.Credentials
 	Info        func() *pki.Info
 
-	ownID latest.Value[string]
+	ownID  latest.Value[string]
+	setUp  sync.Once
+	filing chan struct{}
 
 	mu         sync.Mutex
 	allowances map[account]*rate.Limiter
@@ -120,12 +124,13 @@ func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 	if !d.allow(account{a.id, a.certified, a.expired != nil}) {
 		return nil, enrol.Refuse(enrol.Unavailable, "member %s asks too often; its agents retry by themselves", a.Member)
 	}
-	patience := firstPatience
-	if a.Wait {
-		patience = enrol.Patience
-	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, enrol.Patience)
 	defer cancel()
+	leave, err := d.queue(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
 	if a.expired != nil {
 		// A person may take longer to approve a CSR than its token lasts.
 		if _, err := d.CSRs.Get(ctx, request.CSRName(), metav1.GetOptions{}); apierrors.IsNotFound(err) {
@@ -137,7 +142,23 @@ func (d *Desk) certify(ctx context.Context, a applicant) ([]byte, error) {
 	if err := d.join(ctx, a); err != nil {
 		return nil, err
 	}
-	return request.File(ctx, d.CSRs)
+	return request.File(ctx, d.CSRs, sync.OnceFunc(func() {
+		if leave(); !a.Wait {
+			time.AfterFunc(firstPatience, cancel)
+		}
+	}))
+}
+
+// queue waits for a request's turn at the apiserver.
+func (d *Desk) queue(ctx context.Context) (leave func(), err error) {
+	d.setUp.Do(func() { d.filing = make(chan struct{}, maxFiling) })
+	select {
+	case d.filing <- struct{}{}:
+		return sync.OnceFunc(func() { <-d.filing }), nil
+	case <-ctx.Done():
+	case <-time.After(maxQueueTime):
+	}
+	return nil, enrol.Refuse(enrol.Unavailable, "the server is busy with other members' requests; the agents retry by themselves")
 }
 
 // allow counts a request against its account.

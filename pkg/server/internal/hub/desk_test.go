@@ -126,6 +126,29 @@ func TestATokenAsksOnlyForItsOwnMember(t *testing.T) {
 	})
 }
 
+func TestRequestsTakeTurnsAtTheAPIServerButNotToWait(t *testing.T) {
+	withDesk(t, func(t *testing.T, o *office) {
+		_, token := o.add("shop")
+		var leave func()
+		for range maxFiling {
+			leave, _ = o.desk.queue(t.Context())
+		}
+		o.want(nil, "shop", token, "csr", "Unavailable", "busy")
+		if len(o.csrs()) > 0 || o.writes > 0 {
+			t.Errorf("out of turn, it caused %d CSRs and %d other writes", len(o.csrs()), o.writes)
+		}
+
+		// The time in the queue is not taken from the request's work, and its wait for approval takes no turn.
+		time.AfterFunc(2*firstPatience, leave)
+		time.AfterFunc(2*firstPatience+time.Second, func() {
+			if taken := len(o.desk.filing); taken != maxFiling-1 {
+				t.Errorf("%d turns are taken", taken)
+			}
+		})
+		o.want(nil, "shop", token, "csr", "Pending")
+	})
+}
+
 func TestAnExpiredTokenOnlyCollectsWhatItAskedFor(t *testing.T) {
 	withDesk(t, func(t *testing.T, o *office) {
 		_, token := o.add("shop")
