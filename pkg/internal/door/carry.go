@@ -9,8 +9,8 @@ import (
 	"sync"
 	"time"
 
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -32,7 +32,7 @@ func (d *Doors) carry(ctx context.Context, c *caller, request Request, establish
 	closePath := sync.OnceFunc(func() { _ = path.Close() })
 	defer closePath()
 	defer context.AfterFunc(ctx, func() {
-		inbound.Reset(c.conn) // First, lest closing the path look like a clean end.
+		socket.Reset(c.conn) // First, lest closing the path look like a clean end.
 		closePath()
 	})()
 
@@ -44,7 +44,7 @@ func (d *Doors) carry(ctx context.Context, c *caller, request Request, establish
 		broken = established(path)
 	}
 	if broken != nil {
-		inbound.Reset(c.conn) // Join then fails at once, and aborts the far end too.
+		socket.Reset(c.conn) // Join then fails at once, and aborts the far end too.
 	}
 	c.read = nil
 	_ = path.Join(c.conn) // The Router reports how its paths end.

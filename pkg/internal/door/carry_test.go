@@ -12,6 +12,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 func callByAddress(t *testing.T) (*fixture, net.Conn, *testPath) {
@@ -50,7 +51,7 @@ func TestUploadBeyondTheEarlyBytesArrivesWhole(t *testing.T) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(upload)
 	go func() {
 		_, _ = caller.Write(upload)
-		_ = inbound.CloseWrite(caller)
+		_ = socket.CloseWrite(caller)
 	}()
 	hear(t, path.far, string(upload[:maxEarlyBytes]))
 	path.verdict <- nil
@@ -60,7 +61,7 @@ func TestUploadBeyondTheEarlyBytesArrivesWhole(t *testing.T) {
 func TestCallerThatHalfClosesEarlyGetsItsAnswer(t *testing.T) {
 	_, caller, path := callByAddress(t)
 	say(t, caller, "question")
-	_ = inbound.CloseWrite(caller)
+	_ = socket.CloseWrite(caller)
 	hear(t, path.far, "question")
 	path.verdict <- nil
 	hearLast(t, path.far, "")
@@ -71,7 +72,7 @@ func TestCallerThatHalfClosesEarlyGetsItsAnswer(t *testing.T) {
 
 func TestCallerThatHangsUpFreesThePath(t *testing.T) {
 	_, caller, path := callByAddress(t)
-	inbound.Reset(caller)
+	socket.Reset(caller)
 	receive(t, path.closed)
 }
 
@@ -82,7 +83,7 @@ func TestConnectionsOutliveTheListenerButNotTheContext(t *testing.T) {
 	unready := f.next("192.0.2.7", 10250)
 	_ = f.listener.Close()
 
-	_ = inbound.CloseWrite(caller) // From here on only the path can end Join.
+	_ = socket.CloseWrite(caller) // From here on only the path can end Join.
 	hearLast(t, path.far, "")
 	say(t, path.far, "still here")
 	hear(t, caller, "still here")
@@ -131,7 +132,7 @@ func TestSilentCallerIsDropped(t *testing.T) {
 func TestProbeIsNoRejection(t *testing.T) {
 	f := start(t, ByName)
 	caller := f.dial()
-	_ = inbound.CloseWrite(caller)
+	_ = socket.CloseWrite(caller)
 	hearLast(t, caller, "")
 	if len(f.rejected) > 0 {
 		t.Errorf("reported %v", <-f.rejected)

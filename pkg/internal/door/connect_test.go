@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -59,7 +59,7 @@ func TestConnectReportsAFailedHandshakeButNoProbe(t *testing.T) {
 		f.listener = must(tls.Listen("tcp", "127.0.0.1:0", &tls.Config{Certificates: []tls.Certificate{*chain}, ClientAuth: tls.RequireAnyClientCert}))
 	})
 	probe := f.dial()
-	_ = inbound.CloseWrite(probe)
+	_ = socket.CloseWrite(probe)
 	_, _ = io.ReadAll(probe)
 	_, _ = io.ReadAll(tls.Client(f.dial(), &tls.Config{InsecureSkipVerify: true}))
 	if why := receive(t, f.rejected); why.Reason != refusal.Forbidden || !strings.Contains(why.Message, "certificate") {

@@ -10,15 +10,16 @@ import (
 	"golang.org/x/sys/unix"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // originalDestination asks conntrack where conn was bound before DNAT.
 func originalDestination(conn net.Conn) (target netip.AddrPort, err error) {
-	socket, ok := inbound.Socket(conn).(syscall.Conn)
+	tcp, ok := socket.Beneath(conn).(syscall.Conn)
 	if !ok {
 		return target, errors.ErrUnsupported
 	}
-	raw, err := socket.SyscallConn()
+	raw, err := tcp.SyscallConn()
 	if err != nil {
 		return target, err
 	}

@@ -170,7 +170,7 @@ func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle fun
 	d.setUp.Do(func() { d.refuser = newRefuser(d.handshakeTimeout(), d.maxHeaderBytes()) })
 	return inbound.Serve(ctx, l, func(ctx context.Context, conn net.Conn) {
 		conn = socket.Adopt(conn)
-		defer context.AfterFunc(ctx, func() { inbound.Reset(conn) })()
+		defer context.AfterFunc(ctx, func() { socket.Reset(conn) })()
 		c := &caller{conn: conn, door: door, source: inbound.Source(conn)}
 		c.standing = d.Callers.Standing(door, c.source.Addr())
 		if leave, err := d.Callers.Enter(c.source.Addr(), c.standing); err != nil {

@@ -14,6 +14,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -60,7 +61,7 @@ func (p *testPath) Ready(ctx context.Context) error {
 	}
 }
 
-func (p *testPath) Abort() { inbound.Reset(p.TCPConn) }
+func (p *testPath) Abort() { socket.Reset(p.TCPConn) }
 
 func (p *testPath) Close() error {
 	close(p.closed) // Panics if the door closes twice.
@@ -73,10 +74,10 @@ func (p *testPath) Join(caller net.Conn) error {
 	pump := func(to, from net.Conn) {
 		_, err := io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from})
 		if err != nil {
-			inbound.Reset(to)
-			inbound.Reset(from)
+			socket.Reset(to)
+			socket.Reset(from)
 		}
-		_ = inbound.CloseWrite(to)
+		_ = socket.CloseWrite(to)
 		ended <- err
 	}
 	go pump(p.TCPConn, caller)

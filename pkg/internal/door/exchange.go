@@ -68,7 +68,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) {
 		// The proxy panics when the body breaks off. A caller that reads until
 		// the connection closes must not take that for the end.
 		if !finished {
-			inbound.Reset(e.caller.conn)
+			socket.Reset(e.caller.conn)
 		}
 	}()
 	proxy.ServeHTTP(w, r)
@@ -174,7 +174,7 @@ func (e *exchange) splice(ctx context.Context, w http.ResponseWriter) error {
 		return err
 	}
 	defer context.AfterFunc(ctx, func() {
-		inbound.Reset(e.caller.conn)
+		socket.Reset(e.caller.conn)
 		e.closePath()
 	})()
 	if _, err := e.caller.conn.Write(e.switched); err != nil {

@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 func TestPlainTarget(t *testing.T) {
@@ -124,7 +124,7 @@ func TestUpgradeIsSpliced(t *testing.T) {
 	say(t, c.path.far, "HTTP/1.1 101 Switching Protocols\r\n"+upgrade+"first")
 	hear(t, c.toCaller, "HTTP/1.1 101 Switching Protocols\r\n"+upgrade+"first")
 	say(t, c.caller, "late")
-	_ = inbound.CloseWrite(c.caller)
+	_ = socket.CloseWrite(c.caller)
 	hearLast(t, c.fromCaller, early+"late")
 	say(t, c.path.far, "last")
 	hear(t, c.toCaller, "last")
@@ -140,7 +140,7 @@ func TestBrokenResponseDoesNotLookWhole(t *testing.T) {
 	say(t, c.path.far, "HTTP/1.0 200 OK\r\n\r\npart")
 	body := c.response().Body
 	hear(t, body, "part")
-	inbound.Reset(c.path.far)
+	socket.Reset(c.path.far)
 	wantReset(t, body)
 }
 
@@ -198,7 +198,7 @@ func TestPlainNoticesAResetWhileTheUploadWaits(t *testing.T) {
 		_ = c.caller.SetWriteDeadline(time.Now().Add(50 * time.Millisecond))
 		n, _ = c.caller.Write(block)
 	}
-	inbound.Reset(c.caller)
+	socket.Reset(c.caller)
 	receive(t, c.path.closed)
 	if _, err := io.Copy(io.Discard, c.path.far); !errors.Is(err, syscall.ECONNRESET) {
 		t.Errorf("the target's read ended with %v", err)

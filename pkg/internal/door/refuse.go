@@ -17,6 +17,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -101,7 +102,7 @@ func (r *refuser) attempt(c *caller, tell func() error) {
 		err = tell()
 	}
 	if err != nil {
-		inbound.Reset(c.conn)
+		socket.Reset(c.conn)
 	}
 }
 
@@ -136,8 +137,8 @@ func answer(conn net.Conn, status int, phrase string, why *refusal.Error, bodile
 	if _, err := conn.Write(response); err != nil {
 		return err
 	}
-	_ = inbound.CloseWrite(conn)
-	_, _ = io.CopyN(io.Discard, inbound.Socket(conn), maxDrainBytes)
+	_ = socket.CloseWrite(conn)
+	_, _ = io.CopyN(io.Discard, socket.Beneath(conn), maxDrainBytes)
 	return nil
 }
 

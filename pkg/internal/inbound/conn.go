@@ -1,9 +1,10 @@
 package inbound
 
 import (
-	"errors"
 	"net"
 	"net/netip"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // Source returns the peer's address, unmapped and without a zone. It is zero
@@ -20,35 +21,6 @@ func plain(addr net.Addr) netip.AddrPort {
 	}
 	full := tcp.AddrPort()
 	return netip.AddrPortFrom(full.Addr().Unmap().WithZone(""), full.Port())
-}
-
-// Socket returns the connection beneath all wrappers that have a NetConn method.
-func Socket(conn net.Conn) net.Conn {
-	for {
-		wrapper, ok := conn.(interface{ NetConn() net.Conn })
-		if !ok {
-			return conn
-		}
-		conn = wrapper.NetConn()
-	}
-}
-
-// Reset closes the socket beneath conn without waiting for anything. Over TCP
-// the peer sees an error, not the end of the data.
-func Reset(conn net.Conn) {
-	socket := Socket(conn)
-	if tcp, ok := socket.(*net.TCPConn); ok {
-		_ = tcp.SetLinger(0)
-	}
-	_ = socket.Close()
-}
-
-// CloseWrite ends conn's sending side, or returns errors.ErrUnsupported.
-func CloseWrite(conn net.Conn) error {
-	if half, ok := conn.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
-	}
-	return errors.ErrUnsupported
 }
 
 // Replay returns conn with read put back in front of its unread bytes. The
@@ -87,4 +59,4 @@ func (r *replay) Read(p []byte) (int, error) {
 
 func (r *replay) Transparent() bool { return r.unread == nil }
 func (r *replay) NetConn() net.Conn { return r.Conn }
-func (r *replay) CloseWrite() error { return CloseWrite(r.Conn) }
+func (r *replay) CloseWrite() error { return socket.CloseWrite(r.Conn) }

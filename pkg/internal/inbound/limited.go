@@ -1,6 +1,10 @@
 package inbound
 
-import "net"
+import (
+	"net"
+
+	"culvert.dev/culvert/pkg/internal/socket"
+)
 
 // Limited returns a listener that resets the connections past a limit. This machine's
 // own are counted apart, so that others cannot keep out a kubelet or an apiserver.
@@ -26,7 +30,7 @@ func (l *limited) Accept() (net.Conn, error) {
 		if leave, err := gate.Enter(source); err == nil {
 			return &counted{conn, leave}, nil
 		}
-		Reset(conn)
+		socket.Reset(conn)
 	}
 }
 

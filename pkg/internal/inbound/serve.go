@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -65,7 +67,7 @@ func Serve(ctx context.Context, l net.Listener, handle func(context.Context, net
 // contain keeps a handler's panic from ending every other connection.
 func contain(ctx context.Context, conn net.Conn) {
 	if cause := recover(); cause != nil {
-		Reset(conn)
+		socket.Reset(conn)
 		klog.FromContext(ctx).Error(fmt.Errorf("panic: %v", cause), "Dropped a connection",
 			"source", Source(conn), "stack", string(debug.Stack()))
 	}
@@ -88,6 +90,6 @@ func (f *fenced) Accept() (net.Conn, error) {
 		if err != nil || f.allow(Source(conn).Addr()) {
 			return conn, err
 		}
-		Reset(conn)
+		socket.Reset(conn)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // farewell is how long a refused agent's connection stays for it to hear why.
@@ -55,7 +56,7 @@ func (l *gatedListener) Accept() (net.Conn, error) {
 		source := inbound.Source(conn).Addr()
 		leave, err := l.agents.Gate.Enter(source)
 		if err != nil {
-			inbound.Reset(conn)
+			socket.Reset(conn)
 			l.agents.TurnedAway(source, err)
 			continue
 		}

@@ -13,8 +13,6 @@ import (
 	"os"
 	"syscall"
 	"time"
-
-	"culvert.dev/culvert/pkg/internal/inbound"
 )
 
 // finishTime is how long Finish waits for a peer that takes nothing.
@@ -36,7 +34,7 @@ type Lender interface {
 
 // Of returns the socket beneath conn, which is not for Read or WriteNow.
 func Of(conn net.Conn) Socket {
-	return open(inbound.Socket(conn))
+	return open(Beneath(conn))
 }
 
 // Direct is like Of, but returns none if conn's bytes are not the socket's own.
@@ -100,7 +98,7 @@ func Arm(conn net.Conn) {
 }
 
 func setLinger(conn net.Conn, seconds int) {
-	if tcp, ok := inbound.Socket(conn).(*net.TCPConn); ok {
+	if tcp, ok := Beneath(conn).(*net.TCPConn); ok {
 		_ = tcp.SetLinger(seconds) // It fails only once closed.
 	}
 }
@@ -109,11 +107,11 @@ func setLinger(conn net.Conn, seconds int) {
 // reset and drops what it has not delivered. So Finish first discards what the
 // peer sends until the peer has everything, or has nothing more to send.
 func Finish(conn net.Conn) error {
-	switch socket := inbound.Socket(conn).(type) {
+	switch socket := Beneath(conn).(type) {
 	case *net.UnixConn:
 		emptyQueue(socket)
 	case *net.TCPConn:
-		_ = inbound.CloseWrite(conn) // TLS has an end of its own.
+		_ = CloseWrite(conn) // TLS has an end of its own.
 		if socket.CloseWrite() == nil {
 			awaitDelivery(socket)
 		}
@@ -147,4 +145,4 @@ type finishing struct{ net.Conn }
 
 func (f finishing) Close() error      { return Finish(f.Conn) }
 func (f finishing) NetConn() net.Conn { return f.Conn }
-func (f finishing) CloseWrite() error { return inbound.CloseWrite(f.Conn) }
+func (f finishing) CloseWrite() error { return CloseWrite(f.Conn) }

@@ -21,6 +21,7 @@ import (
 	"go.uber.org/goleak"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -62,7 +63,7 @@ func linkPort(t *testing.T, handle func(net.Conn)) string {
 			return
 		}
 		defer link.Close()
-		if inbound.Socket(link) != conn {
+		if socket.Beneath(link) != conn {
 			t.Error("NetConn does not lead to the socket")
 		}
 		handle(link)
@@ -116,7 +117,7 @@ func TestEveryWayCarriesTheLink(t *testing.T) {
 					t.Fatal(err)
 				}
 				defer conn.Close()
-				if _, tcp := inbound.Socket(conn).(*net.TCPConn); !tcp || Direct(conn) != (way == "tcp" && proxy == "") {
+				if _, tcp := socket.Beneath(conn).(*net.TCPConn); !tcp || Direct(conn) != (way == "tcp" && proxy == "") {
 					t.Errorf("leads to TCP: %v; direct: %v", tcp, Direct(conn))
 				}
 				go func() { _, _ = conn.Write(sent) }()
@@ -222,7 +223,7 @@ func TestLinkPortAnswersOtherCallers(t *testing.T) {
 	} {
 		conn := must(net.Dial("tcp", server))
 		_, _ = io.WriteString(conn, tc.request)
-		_ = inbound.CloseWrite(conn)
+		_ = socket.CloseWrite(conn)
 		status, body := 0, ""
 		if response, err := http.ReadResponse(bufio.NewReader(conn), nil); err == nil {
 			status, body = response.StatusCode, string(must(io.ReadAll(response.Body)))

@@ -12,7 +12,7 @@ import (
 
 	"github.com/coder/websocket"
 
-	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // payload is the byte stream inside a WebSocket.
@@ -63,7 +63,7 @@ func (p *payload) NetConn() net.Conn { return p.Conn }
 // Close skips the closing handshakes of the WebSocket and of the carrier's TLS,
 // which wait on a dead peer. The link has said its own goodbye by then.
 func (p *payload) Close() error {
-	err := inbound.Socket(p.Conn).Close()
+	err := socket.Beneath(p.Conn).Close()
 	_ = p.ws.CloseNow()
 	return err
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/pires/go-proxyproto"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // After an answer, the rest of the request is read within these bounds.
@@ -105,7 +106,7 @@ func answer(conn net.Conn, status int, body string) {
 	_ = conn.SetDeadline(time.Now().Add(drainTimeout))
 	_, _ = fmt.Fprintf(conn, "HTTP/1.1 %d %s\r\nContent-Type: text/plain\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s",
 		status, http.StatusText(status), len(body), body)
-	_ = inbound.CloseWrite(conn)
+	_ = socket.CloseWrite(conn)
 	_, _ = io.CopyN(io.Discard, conn, maxDrainBytes)
 }
 

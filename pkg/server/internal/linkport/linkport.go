@@ -20,6 +20,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/members"
 	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/internal/uplink"
 	"culvert.dev/culvert/pkg/link"
@@ -60,11 +61,11 @@ func (p *Port) Serve(ctx context.Context, listener net.Listener) error {
 }
 
 // handle returns after the handshake, so an idle link does not keep its stack.
-func (p *Port) handle(ctx context.Context, socket net.Conn) {
-	source := inbound.Source(socket).Addr()
+func (p *Port) handle(ctx context.Context, accepted net.Conn) {
+	source := inbound.Source(accepted).Addr()
 	leave, err := p.Gate.Enter(source)
 	if err != nil {
-		inbound.Reset(socket)
+		socket.Reset(accepted)
 		p.Reporter.Stranger("limit", source, err)
 		return
 	}
@@ -72,13 +73,13 @@ func (p *Port) handle(ctx context.Context, socket net.Conn) {
 	limited, cancel := context.WithTimeout(ctx, p.HandshakeTimeout)
 	defer cancel()
 
-	conn, owner, err := p.peek(limited, socket)
+	conn, owner, err := p.peek(limited, accepted)
 	if err != nil {
 		p.reportFailure(limited, source, err)
 		return
 	}
 	if err := p.awaitTurn(limited); err != nil {
-		inbound.Reset(socket)
+		socket.Reset(accepted)
 		_ = conn.Close()
 		p.Reporter.Stranger("limit", source, err)
 		return
@@ -131,8 +132,8 @@ func (p *Port) reportFailure(limited context.Context, source netip.Addr, err err
 
 // peek returns a connection that is still at the start of TLS, and the replica
 // that its hello names. On error the socket is closed.
-func (p *Port) peek(ctx context.Context, socket net.Conn) (net.Conn, string, error) {
-	conn, err := uplink.Unwrap(ctx, socket, p.MaxHeaderBytes)
+func (p *Port) peek(ctx context.Context, accepted net.Conn) (net.Conn, string, error) {
+	conn, err := uplink.Unwrap(ctx, accepted, p.MaxHeaderBytes)
 	if err != nil {
 		return nil, "", err
 	}

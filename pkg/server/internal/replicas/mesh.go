@@ -22,10 +22,10 @@ import (
 	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/members"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/tether"
 	"culvert.dev/culvert/pkg/link"
 	"culvert.dev/culvert/pkg/server/internal/agents"
@@ -224,8 +224,8 @@ func relay(budget *link.Budget, near, far net.Conn, toOwner *link.Session) {
 	select {
 	case <-done:
 	case <-toOwner.Done():
-		inbound.Reset(near)
-		inbound.Reset(far)
+		socket.Reset(near)
+		socket.Reset(far)
 		<-done
 	}
 }
@@ -238,6 +238,6 @@ func (r relayed) NetConn() net.Conn { return r.Conn }
 // CloseWrite means that the owner has hung up. Nothing else limits a caller
 // that stays: it has left the gate, and the link port has no TCP keepalive.
 func (r relayed) CloseWrite() error {
-	_ = inbound.CloseWrite(r.Conn) // A WebSocket cannot, and ends at the deadline.
+	_ = socket.CloseWrite(r.Conn) // A WebSocket cannot, and ends at the deadline.
 	return r.SetReadDeadline(time.Now().Add(relayLinger))
 }

@@ -16,8 +16,8 @@ import (
 	"k8s.io/client-go/tools/record"
 
 	"culvert.dev/culvert/pkg/internal/door"
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/route"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/report"
 )
@@ -96,7 +96,7 @@ func TestTheAuditLogShowsAResetAtADoorThatDoesNotJoin(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer listener.Close()
-	for aborted, end := range map[bool]func(net.Conn){true: inbound.Reset, false: func(conn net.Conn) { conn.Close() }} {
+	for aborted, end := range map[bool]func(net.Conn){true: socket.Reset, false: func(conn net.Conn) { conn.Close() }} {
 		line := audited(t, func(r *Router) {
 			request, _ := door.ParseRequest(door.GRPC, listener.Addr().String())
 			path, err := r.Open(t.Context(), request)

@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 
-	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/link"
 )
@@ -75,6 +74,6 @@ func (d *pendingLeg) abort(why string) {
 	case *link.Stream:
 		streamLeg{conn}.abort(why)
 	case net.Conn:
-		inbound.Reset(conn)
+		socket.Reset(conn)
 	}
 }
