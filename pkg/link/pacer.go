@@ -74,6 +74,7 @@ type round struct {
 	rate     float64 // the best seen, in bytes a second
 	peak     int     // most bytes in flight
 	limited  bool    // data waited for the limit
+	received int     // bytes of the peer's own data
 }
 
 func newRound() round { return round{quickest: delays{never, never}} }
@@ -119,6 +120,9 @@ func (p *pacer) sawLoss(now, tcpRoundTrip time.Duration) {
 		p.lossyUntil = now + lossMemory
 	}
 }
+
+// sawData records that n bytes came from the peer.
+func (p *pacer) sawData(n int) { p.this.received += n }
 
 // sample takes the delays of b, acknowledged when the sequence has reached end.
 // It reports whether a round ended.
@@ -202,6 +206,11 @@ func (p *pacer) trackBase(quickest delays, now time.Duration) {
 	if p.measuring {
 		if p.lossy { // A repair may have held up the whole round.
 			quickest = quicker(quickest, delays{p.base.roundTrip + p.target(), p.base.outward + p.target()})
+		}
+		// The peer's queue does not run dry with ours. Taken for part of the path, it
+		// would raise our limit, and our acknowledgements would starve the peer.
+		if longer := quickest.outward > p.base.outward+p.target(); !longer && p.this.received+p.last.received > minFlight {
+			quickest.roundTrip = min(quickest.roundTrip, p.base.roundTrip)
 		}
 		p.base, p.baseAt, p.measuring = quickest, now, false
 		return

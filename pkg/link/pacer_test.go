@@ -106,8 +106,10 @@ func TestPacerFollowsAChangingPath(t *testing.T) {
 			route.change(func() { route.rate, route.rtt = step.rate, step.rtt })
 			time.Sleep(5 * time.Second)
 			echo, rate := measure(t, p, arrived, 2*time.Second)
-			if share := rate / float64(step.rate); echo > step.rtt*7/5+20*time.Millisecond || share < 0.9 {
-				t.Errorf("at %d Mbit/s and %v: echo %v, %.2f of the rate", step.rate/megabit, step.rtt, echo, share)
+			share := rate / float64(step.rate)
+			t.Logf("at %d Mbit/s and %v: echo %v, %.2f of the rate", step.rate/megabit, step.rtt, echo, share)
+			if echo > step.rtt*7/5+20*time.Millisecond || share < 0.9 {
+				t.Error("want a quick echo, and nearly the whole rate")
 			}
 		}
 	})
@@ -121,8 +123,18 @@ func TestBulkInBothDirections(t *testing.T) {
 		down, up := flood(near, far), flood(far, near)
 		time.Sleep(2 * time.Second)
 		for _, arrived := range []*atomic.Int64{down, up} {
-			if echo, rate := measure(t, p, arrived, 12*time.Second); echo > 120*time.Millisecond || rate < 6*megabit {
-				t.Errorf("echo %v, %.1f Mbit/s", echo, rate/megabit)
+			echo, rate := measure(t, p, arrived, 12*time.Second)
+			t.Logf("echo %v, %.2f Mbit/s", echo, rate/megabit)
+			if echo > 120*time.Millisecond || rate < 6*megabit {
+				t.Error("want a usable echo, and most of the rate")
+			}
+			// Each side has measured the path again by now, under the other's load.
+			for _, s := range []*Session{p.server, p.agent} {
+				s.mu.Lock()
+				if base := s.pacer.base.roundTrip; base > 55*time.Millisecond {
+					t.Errorf("a side takes the empty path's round trip to be %v", base)
+				}
+				s.mu.Unlock()
 			}
 		}
 	})

@@ -162,6 +162,7 @@ func (s *Session) receiveSequenced(c *connection, fr frame) *Error {
 		return nil
 	}
 	s.received, c.receivedAt = c.readOffset, s.now()
+	s.pacer.sawData(fr.size)
 	st, violation := s.mux.receive(fr, s.denial(fr.kind))
 	switch {
 	case st == nil:
