@@ -74,7 +74,7 @@ type round struct {
 	rate     float64 // the best seen, in bytes a second
 	peak     int     // most bytes in flight
 	limited  bool    // data waited for the limit
-	received int     // bytes of the peer's own data
+	received int     // bytes of the peer's frames, other than acknowledgements
 }
 
 func newRound() round { return round{quickest: delays{never, never}} }
@@ -204,13 +204,13 @@ func (p *pacer) adjust(quickest delays) {
 // is then a longer path or someone else's queue, and would starve the link.
 func (p *pacer) trackBase(quickest delays, now time.Duration) {
 	if p.measuring {
-		if p.lossy { // A repair may have held up the whole round.
-			quickest = quicker(quickest, delays{p.base.roundTrip + p.target(), p.base.outward + p.target()})
-		}
 		// The peer's queue does not run dry with ours. Taken for part of the path, it
 		// would raise our limit, and our acknowledgements would starve the peer.
 		if longer := quickest.outward > p.base.outward+p.target(); !longer && p.this.received+p.last.received > minFlight {
 			quickest.roundTrip = min(quickest.roundTrip, p.base.roundTrip)
+		}
+		if p.lossy { // A repair may have held up the whole round.
+			quickest = quicker(quickest, delays{p.base.roundTrip + p.target(), p.base.outward + p.target()})
 		}
 		p.base, p.baseAt, p.measuring = quickest, now, false
 		return

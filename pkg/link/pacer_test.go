@@ -140,6 +140,28 @@ func TestBulkInBothDirections(t *testing.T) {
 	})
 }
 
+func TestOnlyALongerPathRaisesTheBaseBesideThePeersData(t *testing.T) {
+	const ms = time.Millisecond
+	for _, tc := range []struct {
+		name     string
+		lossy    bool
+		measured delays
+		want     time.Duration
+	}{
+		{"the peer's queue", false, delays{100 * ms, 30 * ms}, 60 * ms},
+		{"the peer's queue under loss", true, delays{100 * ms, 30 * ms}, 60 * ms},
+		{"a longer path", false, delays{180 * ms, 90 * ms}, 180 * ms},
+		{"a longer path under loss, by one step", true, delays{180 * ms, 90 * ms}, 70 * ms},
+	} {
+		p := newPacer()
+		p.base, p.shortest, p.lossy, p.measuring = delays{60 * ms, 30 * ms}, 60*ms, tc.lossy, true
+		p.sawData(64 << 10)
+		if p.trackBase(tc.measured, baseLifetime); p.base.roundTrip != tc.want {
+			t.Errorf("%s: the base round trip is %v, want %v", tc.name, p.base.roundTrip, tc.want)
+		}
+	}
+}
+
 func TestLossDoesNotStarveBulk(t *testing.T) {
 	for _, proxied := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
