@@ -10,6 +10,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/server/internal/door"
 	"culvert.dev/culvert/pkg/server/internal/linkport"
 )
@@ -74,5 +75,6 @@ func (s *server) linkPort() *linkport.Port {
 		HandshakeTimeout: s.handshakeTimeout,
 		MaxHeaderBytes:   s.maxHeaderBytes,
 		Reporter:         s.reporter,
+		BBR:              socket.LoadBBR() == nil,
 	}
 }

@@ -22,7 +22,7 @@ type kind byte
 
 // These frames concern one connection, and are lost with it.
 const (
-	kindHello     kind = 0x01 // version, session text, received, heartbeat ms, max streams, meta, perhaps padding text, first window
+	kindHello     kind = 0x01 // version, session text, received, heartbeat ms, max streams, meta, perhaps padding text, first window, resume window ms
 	kindGoodbye   kind = 0x02 // code text, message text
 	kindHeartbeat kind = 0x03 // empty; needs no answer
 	kindPing      kind = 0x04 // empty; answered by ack
@@ -185,6 +185,8 @@ type hello struct {
 	meta       Meta
 	padding    int // bytes of filler; the acceptor answers with as many
 	window     int // the credit that the peer's streams start with, or zero if it names none
+	// resumeWindow is the acceptor's choice for both sides. A dialer names one to say that it will follow.
+	resumeWindow time.Duration
 }
 
 func appendHello(b []byte, h hello) []byte {
@@ -193,16 +195,17 @@ func appendHello(b []byte, h hello) []byte {
 		b = binary.AppendUvarint(b, uint64(n))
 	}
 	b = appendText(appendMeta(b, h.meta), strings.Repeat("\x00", h.padding))
-	return binary.AppendUvarint(b, uint64(h.window))
+	return binary.AppendUvarint(binary.AppendUvarint(b, uint64(h.window)), uint64(h.resumeWindow.Milliseconds()))
 }
 
 func (f *fields) hello() hello {
 	f.bad = f.bad || len(f.rest) > maxMetaPayload
-	h := hello{f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0}
+	h := hello{f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0, 0}
 	// Whatever else follows is a later version's, and no fault.
 	rest := fields{rest: f.rest}
 	h.padding = min(len(rest.text()), maxPadding)
 	h.window = rest.count()
+	h.resumeWindow = min(time.Duration(rest.count())*time.Millisecond, MaxResumeWindow)
 	return h
 }
 

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -44,6 +45,7 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
+	config.ResumeWindow = cmp.Or(theirs.resumeWindow, config.ResumeWindow)
 	return newSession(theirs.session, true, config, theirs).attach(c, theirs, previous)
 }
 
@@ -83,6 +85,9 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
+	if theirs.resumeWindow == 0 { // An older dialer gives up then, whatever we say.
+		config.ResumeWindow = min(config.ResumeWindow, DefaultResumeWindow)
+	}
 	return newSession(mine.session, false, config, theirs).attach(c, theirs, previous)
 }
 
@@ -99,7 +104,10 @@ func (c *connection) writeRefusal(why *Error) {
 }
 
 func newHello(config Config, meta Meta) hello {
-	return hello{version: protocolVersion, heartbeat: config.Heartbeat, maxStreams: min(config.MaxStreams, 1<<30), meta: meta, window: firstWindow}
+	return hello{
+		version: protocolVersion, heartbeat: config.Heartbeat, maxStreams: min(config.MaxStreams, 1<<30),
+		meta: meta, window: firstWindow, resumeWindow: config.ResumeWindow,
+	}
 }
 
 // runHandshake runs a handshake, and closes the connection if it fails or ctx ends first.

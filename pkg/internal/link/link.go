@@ -104,7 +104,8 @@ type Config struct {
 	MaxStreams int
 	// Heartbeat is how long the dialing side stays silent. The default is 12.5 s.
 	Heartbeat time.Duration
-	// ResumeWindow is how long a suspended session waits. The default is 60 s.
+	// ResumeWindow is how long a suspended session waits. A dialer uses the
+	// acceptor's instead, unless that is too old to name one.
 	ResumeWindow time.Duration
 	// Indirect has the peer answer every heartbeat. Set it when TCP ends at a
 	// proxy, whose acknowledgements say nothing about the peer.
@@ -123,10 +124,15 @@ type Config struct {
 	OnState func(*Session, State, error)
 }
 
+// The default and the greatest ResumeWindow.
 const (
-	defaultBudget       = 64 << 20
-	defaultMaxStreams   = 1024
-	defaultResumeWindow = time.Minute
+	DefaultResumeWindow = time.Minute
+	MaxResumeWindow     = time.Hour
+)
+
+const (
+	defaultBudget     = 64 << 20
+	defaultMaxStreams = 1024
 	// defaultHeartbeat is short enough to notice a dead server within 15 s, and
 	// long enough to cost under 1 MB a day.
 	defaultHeartbeat = 12500 * time.Millisecond
@@ -138,6 +144,6 @@ func (c Config) withDefaults() Config {
 	}
 	c.MaxStreams = cmp.Or(max(c.MaxStreams, 0), defaultMaxStreams)
 	c.Heartbeat = cmp.Or(max(c.Heartbeat, 0), defaultHeartbeat)
-	c.ResumeWindow = cmp.Or(max(c.ResumeWindow, 0), defaultResumeWindow)
+	c.ResumeWindow = cmp.Or(max(c.ResumeWindow, 0), DefaultResumeWindow)
 	return c
 }

@@ -245,3 +245,23 @@ func TestFailedHandshakeLeavesTheSessionAlone(t *testing.T) {
 		wantTransfer(t, near, far, 10)
 	})
 }
+
+func TestTheAcceptorChoosesTheResumeWindow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, route := newPair(t), &path{}
+		p.serverConfig.ResumeWindow = MaxResumeWindow
+		near, far := p.over(t, route).open(t)
+		route.drop(true)
+		time.Sleep(MaxResumeWindow)
+		p.over(t, &path{})
+		wantTransfer(t, near, far, 10)
+
+		dialed, accepted := (&path{}).ends()
+		testkit.Check(t, newConnection(dialed).writeHello(hello{version: protocolVersion}))
+		s := testkit.Must(Accept(t.Context(), accepted, func(Meta) (*Session, *Error) { return nil, nil }, nil, &p.serverConfig))
+		defer s.Close(nil)
+		if got := s.ResumeWindow(); got != DefaultResumeWindow {
+			t.Errorf("an older dialer is awaited for %v", got)
+		}
+	})
+}

@@ -6,6 +6,8 @@ import (
 	"math"
 	"sync"
 	"time"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -171,6 +173,19 @@ func (s *Session) rtt() time.Duration {
 	}
 	return s.pacer.smoothedRTT
 }
+
+// Congestion returns the congestion control that this side sends with, if there is a TCP connection.
+func (s *Session) Congestion() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conn == nil {
+		return ""
+	}
+	return socket.Of(s.conn.conn).Congestion()
+}
+
+// ResumeWindow returns how long both sides wait for a new connection.
+func (s *Session) ResumeWindow() time.Duration { return s.config.ResumeWindow }
 
 // Done is closed when the session is.
 func (s *Session) Done() <-chan struct{} { return s.done }

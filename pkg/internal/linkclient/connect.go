@@ -14,6 +14,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/protocol"
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/statusapi"
 	"culvert.dev/culvert/pkg/internal/transport"
 	"culvert.dev/culvert/pkg/internal/version"
@@ -172,7 +173,7 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 		config.Padding = padding
 		defer time.AfterFunc(paddingTimeout+4*secured.Sub(began), cancel).Stop()
 	}
-	session, err := link.Connect(ctx, conn, previous, c.hello(address), &config)
+	session, err := link.Connect(ctx, conn, previous, c.hello(address, socket), &config)
 	switch {
 	case err != nil && ctx.Err() != nil && !path.tested && time.Since(secured) >= paddingTimeout:
 		return nil, errPaddingLost
@@ -191,13 +192,16 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 	}, nil
 }
 
-func (c *Client) hello(address transport.Address) link.Meta {
+func (c *Client) hello(address transport.Address, conn net.Conn) link.Meta {
 	hello := link.Meta{protocol.VersionKey: version.String()}
 	if address.APIServer {
 		hello[protocol.ViaKey] = statusapi.ViaAPIServer
 	}
 	if mtu := c.paths[address].mtu(); mtu != 0 {
 		hello[protocol.MTUKey] = strconv.Itoa(mtu)
+	}
+	if congestion := socket.Of(conn).Congestion(); congestion != "" {
+		hello[protocol.CongestionKey] = congestion
 	}
 	maps.Copy(hello, c.options.Hello)
 	return hello

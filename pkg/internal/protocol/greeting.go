@@ -27,6 +27,8 @@ const (
 	ViaKey = "via"
 	// MTUKey holds the path's MTU if the dialer had to find it out for itself.
 	MTUKey = "mtu"
+	// CongestionKey holds the congestion control that it sends with, if it knows.
+	CongestionKey = "congestion"
 )
 
 // MaxSpread bounds how long a server can ask its agents to stay away.

@@ -51,8 +51,29 @@ func (s Socket) startReceiveBuffer(size ReceiveBuffer) {
 	s.set(unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
 	if size == Local {
 		// Loopback has no congestion, and BBR's pacing would only delay each write.
-		s.control(func(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+		s.setCongestion("reno")
 	}
+}
+
+func (s Socket) setCongestion(name string) {
+	s.control(func(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, name) })
+}
+
+// Congestion returns the name of TCP's congestion control.
+func (s Socket) Congestion() (name string) {
+	s.control(func(fd int) { name, _ = unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION) })
+	return name
+}
+
+// LoadBBR returns nil if the kernel has BBR. Asking for it loads its module, if this process
+// has CAP_NET_ADMIN. From then on any process may use it.
+func LoadBBR() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	defer unix.Close(fd)
+	return os.NewSyscallError("setsockopt", unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, BBR))
 }
 
 // lockReceiveBuffer turns off the kernel's automatic tuning.

@@ -10,8 +10,12 @@ import (
 // On other systems no Socket exists. socket_linux.go describes these methods.
 const supported = false
 
+func LoadBBR() error { return errors.ErrUnsupported }
+
 func (Socket) ReceiveBuffer() ReceiveBuffer        { return 0 }
 func (Socket) startReceiveBuffer(ReceiveBuffer)    {}
+func (Socket) setCongestion(string)                {}
+func (Socket) Congestion() string                  { return "" }
 func (Socket) lockReceiveBuffer()                  {}
 func (Socket) GrowReceiveBuffer(ReceiveBuffer)     {}
 func (Socket) AdvertiseWindow() (bool, error)      { return true, nil }

@@ -19,6 +19,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"culvert.dev/culvert/pkg/internal/inbound"
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 // maxResponseBytes bounds the response header of a proxy or an ingress.
@@ -68,12 +69,13 @@ func (d *Dialer) dial(ctx context.Context, address Address, finish func(net.Conn
 		host, port = proxy.Hostname(), proxyPort(proxy)
 		via = "through proxy " + net.JoinHostPort(host, port) + ": "
 	}
-	socket, err := d.connect(ctx, host, port)
+	tcp, err := d.connect(ctx, host, port)
 	if err != nil {
 		return nil, fmt.Errorf("%s%w", via, err)
 	}
-	conn, err := negotiate(ctx, socket, func() (conn net.Conn, err error) {
-		conn = socket
+	socket.UseBBR(tcp)
+	conn, err := negotiate(ctx, tcp, func() (conn net.Conn, err error) {
+		conn = tcp
 		if proxy != nil {
 			if conn, err = d.tunnel(ctx, conn, proxy, address); err != nil {
 				return nil, err

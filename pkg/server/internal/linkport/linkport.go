@@ -39,6 +39,8 @@ type Port struct {
 	HandshakeTimeout time.Duration
 	MaxHeaderBytes   int
 	Reporter         *report.Reporter
+	// BBR says that the kernel has it. If not, it would run modprobe for each caller.
+	BBR bool
 }
 
 // Serve accepts connections until ctx ends.
@@ -57,6 +59,9 @@ func (p *Port) handle(ctx context.Context, accepted net.Conn, config *tls.Config
 		return
 	}
 	defer leave()
+	if p.BBR {
+		socket.UseBBR(accepted)
+	}
 	limited, cancel := context.WithTimeout(ctx, p.HandshakeTimeout)
 	defer cancel()
 

@@ -33,6 +33,7 @@ func (r *Registry) Relay(ctx context.Context, owner string) func(net.Conn) {
 		if err != nil {
 			return nil
 		}
+		socket.UseBBR(far)
 		return func(near net.Conn) {
 			r.relays.Add(1)
 			defer r.relays.Add(-1)
