@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,7 +27,7 @@ type bench struct {
 	dir   string // temporary: logs, sockets, certificates
 	sites atomic.Int32
 
-	settled        func()        // see section.background
+	settled        func()        // see background
 	foregroundDone chan struct{} // closed when only background sections are left
 
 	controlMu sync.Mutex
@@ -98,7 +99,8 @@ func evict(path string) error {
 // newSite returns a site with addresses that no other has. The caller closes it.
 func (b *bench) newSite(ctx context.Context, name string, path testbed.Path) (*testbed.Site, error) {
 	number := int(b.sites.Add(1))
-	return testbed.NewSite(ctx, filepath.Join(b.dir, strconv.Itoa(number)+"-"+name), number, path, b.congestion)
+	path.Congestion = cmp.Or(path.Congestion, b.congestion)
+	return testbed.NewSite(ctx, filepath.Join(b.dir, strconv.Itoa(number)+"-"+name), number, path)
 }
 
 // subject returns Culvert, if it takes part in this run.
@@ -160,6 +162,25 @@ func (l lineup) together(trial func(*tunnel) error) error {
 	var trials errgroup.Group
 	for _, t := range l {
 		trials.Go(func() error { return lineup{t}.inTurn(1, trial) })
+	}
+	return trials.Wait()
+}
+
+// bothWaysAtOnce runs trial for every contender and both directions together,
+// each on a path of its own.
+func (b *bench) bothWaysAtOnce(ctx context.Context, path testbed.Path, trial func(*tunnel, direction) error) error {
+	lineups := map[direction]lineup{}
+	for _, d := range directions() {
+		tunnels, err := b.startAll(ctx, path)
+		if err != nil {
+			return err
+		}
+		defer tunnels.close()
+		lineups[d] = tunnels
+	}
+	var trials errgroup.Group
+	for d, tunnels := range lineups {
+		trials.Go(func() error { return tunnels.together(func(t *tunnel) error { return trial(t, d) }) })
 	}
 	return trials.Wait()
 }

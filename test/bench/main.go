@@ -15,25 +15,37 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"culvert.dev/culvert/test/bench/internal/report"
+	"culvert.dev/culvert/test/bench/internal/testbed"
 )
 
 // A section measures some rows of the table.
 type section struct {
 	name    string
 	measure func(context.Context, *bench) ([]*report.Row, error)
-	// background is for a section that only waits. It runs beside the others,
-	// and calls bench.settled once its processes are up.
-	background bool
-	// ownCluster is for a section that needs the machine without the shared
-	// apiserver. It runs last.
-	ownCluster bool
+	turn    turn
 }
+
+// A turn says when a section runs, and beside what.
+type turn int
+
+const (
+	// alone has the processors to itself.
+	alone turn = iota
+	// background only waits. It runs beside the others, and calls bench.settled
+	// once its processes are up.
+	background
+	// fullLines and thinLines leave the processors mostly idle. The first take
+	// turns. The second carry so little that they all run beside those.
+	fullLines
+	thinLines
+	// ownCluster needs the machine without the shared apiserver, and runs last.
+	ownCluster
+)
 
 // sections lists everything that can be measured, in the table's order.
 func sections() []section {
@@ -41,17 +53,22 @@ func sections() []section {
 		{name: "throughput", measure: measureThroughput},
 		{name: "grpc", measure: measureGRPC},
 		{name: "long", measure: measureLongPath},
-		{name: "slow", measure: measureSlowPath},
-		{name: "cellular", measure: measureCellularPath},
+		{name: "slow", measure: slowLine().measure},
+		{name: "cellular-stock", measure: stockLine().measure, turn: fullLines},
+		{name: "cellular-bbr", measure: bbrLine().measure, turn: fullLines},
+		{name: "cellular-nobbr", measure: noBBRLine().measure, turn: thinLines},
+		{name: "cellular-far", measure: farLine().measure, turn: thinLines},
+		{name: "fair-short", measure: measureFairness(80 * time.Millisecond), turn: fullLines},
+		{name: "fair-deep", measure: measureFairness(500 * time.Millisecond), turn: fullLines},
 		{name: "open", measure: measureOpens},
 		{name: "stalled", measure: measureStalledReaders},
 		{name: "limit", measure: measureStreamLimit},
-		{name: "idle", measure: measureIdle, background: true},
-		{name: "fleet", measure: measureFleet, ownCluster: true},
-		{name: "members", measure: measureMembers, ownCluster: true},
-		{name: "apiserver-fleet", measure: measureFleetThroughAPIServer, ownCluster: true},
-		{name: "exec", measure: onRealCluster(measureExec), ownCluster: true},
-		{name: "apiserver-stream", measure: onRealCluster(measureStreamThroughAPIServer, "--set", fmt.Sprintf("ports.http=%d,intercept.ports=%[1]d", targetPort)), ownCluster: true},
+		{name: "idle", measure: measureIdle, turn: background},
+		{name: "fleet", measure: measureFleet, turn: ownCluster},
+		{name: "members", measure: measureMembers, turn: ownCluster},
+		{name: "apiserver-fleet", measure: measureFleetThroughAPIServer, turn: ownCluster},
+		{name: "exec", measure: onRealCluster(measureExec), turn: ownCluster},
+		{name: "apiserver-stream", measure: onRealCluster(measureStreamThroughAPIServer, "--set", fmt.Sprintf("ports.http=%d,intercept.ports=%[1]d", targetPort)), turn: ownCluster},
 	}
 }
 
@@ -82,11 +99,11 @@ func main() {
 
 func parseFlags() (o options, err error) {
 	sectionName := func(s section) string { return s.name }
-	rows := flag.String("rows", names(sections(), sectionName), "what to measure")
+	rows := flag.String("rows", names(sections(), sectionName), "what to measure; a name's first word stands for all that share it")
 	chosen := flag.String("contenders", names(contenders(), contender.String), "whom to measure")
 	flag.IntVar(&o.rounds, "rounds", 5, "samples for each figure; the slowest rows take about half as many")
 	flag.DurationVar(&o.idle, "idle", 2*time.Minute, "the shortest time to watch idle agents")
-	flag.StringVar(&o.congestion, "congestion", "", "TCP congestion control between the hosts (default: the machine's)")
+	flag.StringVar(&o.congestion, "congestion", "cubic", "the hosts' default TCP congestion control")
 	flag.StringVar(&o.profiles, "profiling", "", "write CPU and heap profiles of Culvert to this `directory`; they cost it some speed")
 	flag.StringVar(&o.results, "json", "../../dist/bench.json", "write every sample to this `file`")
 	flag.BoolVar(&o.docs, "docs", false, "rewrite the table and the chart of docs/performance.md")
@@ -97,6 +114,9 @@ func parseFlags() (o options, err error) {
 
 	if o.rounds < 1 {
 		return o, errors.New("-rounds: want at least 1")
+	}
+	if o.congestion == "" {
+		return o, errors.New("-congestion: want a name, such as cubic or bbr")
 	}
 	if o.sections, err = choose(sections(), sectionName, *rows); err != nil {
 		return o, fmt.Errorf("-rows: %w", err)
@@ -123,12 +143,15 @@ func names[T any](all []T, name func(T) string) string {
 
 func choose[T any](all []T, name func(T) string, list string) ([]T, error) {
 	wanted := strings.Split(list, ",")
+	matches := func(item T, want string) bool { return strings.HasPrefix(name(item)+"-", want+"-") }
 	for _, want := range wanted {
-		if !slices.ContainsFunc(all, func(item T) bool { return name(item) == want }) {
+		if !slices.ContainsFunc(all, func(item T) bool { return matches(item, want) }) {
 			return nil, fmt.Errorf("%q is not one of %s", want, names(all, name))
 		}
 	}
-	return slices.DeleteFunc(all, func(item T) bool { return !slices.Contains(wanted, name(item)) }), nil
+	return slices.DeleteFunc(all, func(item T) bool {
+		return !slices.ContainsFunc(wanted, func(want string) bool { return matches(item, want) })
+	}), nil
 }
 
 func run(ctx context.Context) error {
@@ -163,44 +186,46 @@ func measure(ctx context.Context, o options) (_ *report.Results, err error) {
 	}
 	defer func() { b.close(o.keep || err != nil && ctx.Err() == nil) }()
 
-	rows := make([][]*report.Row, len(o.sections))
-	take := func(i int) (err error) {
-		log.Print("measuring: ", o.sections[i].name)
-		if rows[i], err = o.sections[i].measure(ctx, b); err != nil {
-			return fmt.Errorf("%s: %w", o.sections[i].name, err)
+	rows, failures := make([][]*report.Row, len(o.sections)), make([]error, len(o.sections))
+	take := func(i int) {
+		s := o.sections[i]
+		log.Print("measuring: ", s.name)
+		start, before := time.Now(), testbed.ReadProcessors()
+		if rows[i], failures[i] = s.measure(ctx, b); failures[i] != nil {
+			failures[i] = fmt.Errorf("%s: %w", s.name, failures[i])
 		}
-		return nil
+		log.Printf("%s took %.0f s, with the processors %.0f%% busy", s.name, time.Since(start).Seconds(), testbed.ReadProcessors().BusySince(before))
 	}
-	var background errgroup.Group
-	for i, s := range o.sections {
-		if s.background {
-			ready := make(chan struct{}, 2)
-			b.settled = func() { ready <- struct{}{} }
-			background.Go(func() error {
-				defer func() { ready <- struct{}{} }()
-				return take(i)
-			})
-			<-ready
+	each := func(t turn, do func(int)) {
+		for i, s := range o.sections {
+			if s.turn == t && ctx.Err() == nil {
+				do(i)
+			}
 		}
 	}
-	for i, s := range o.sections {
-		if !s.background && !s.ownCluster && ctx.Err() == nil {
-			err = errors.Join(err, take(i))
-		}
-	}
+	var waiting, thin sync.WaitGroup
+	each(background, func(i int) {
+		ready := make(chan struct{}, 2)
+		b.settled = func() { ready <- struct{}{} }
+		waiting.Go(func() {
+			take(i)
+			ready <- struct{}{}
+		})
+		<-ready
+	})
+	each(alone, take)
+	each(thinLines, func(i int) { thin.Go(func() { take(i) }) })
+	each(fullLines, take)
+	thin.Wait()
 	close(b.foregroundDone)
-	err = errors.Join(err, background.Wait())
+	waiting.Wait()
 	b.stopControlPlane()
-	for i, s := range o.sections {
-		if s.ownCluster && ctx.Err() == nil {
-			err = errors.Join(err, take(i))
-		}
-	}
+	each(ownCluster, take)
 	return &report.Results{
 		Machine:    describeMachine(o.congestion),
 		Contenders: strings.Split(names(o.contenders, contender.String), ","),
 		Rows:       slices.Concat(rows...),
-	}, errors.Join(err, ctx.Err())
+	}, errors.Join(errors.Join(failures...), ctx.Err())
 }
 
 func describeMachine(congestion string) string {
@@ -210,10 +235,7 @@ func describeMachine(congestion string) string {
 		value, _, _ := strings.Cut(rest, "\n")
 		return strings.Trim(value, ": \t")
 	}
-	if congestion == "" {
-		congestion = line("/proc/sys/net/ipv4/tcp_congestion_control", "")
-	}
 	kernel, _, _ := strings.Cut(line("/proc/sys/kernel/osrelease", ""), "-")
-	return fmt.Sprintf("%d cores of %s (%s), Linux %s with TCP %s, %s.", runtime.NumCPU(),
+	return fmt.Sprintf("%d cores of %s (%s), Linux %s with TCP %s as the hosts' default, %s.", runtime.NumCPU(),
 		line("/proc/cpuinfo", "model name"), runtime.GOARCH, kernel, congestion, runtime.Version())
 }

@@ -42,6 +42,18 @@ func TestJudge(t *testing.T) {
 	}
 }
 
+func TestPercentile(t *testing.T) {
+	for count, want := range map[int]float64{1: 1, 99: 99, 100: 99, 101: 100, 1000: 990} {
+		var values []float64
+		for i := range count {
+			values = append(values, float64(count-i))
+		}
+		if got := Percentile(values, 99); got != want {
+			t.Errorf("of 1 to %d: got %v, want %v", count, got, want)
+		}
+	}
+}
+
 func TestPublishReplacesOnlyTheTable(t *testing.T) {
 	dir := t.TempDir()
 	page := filepath.Join(dir, "performance.md")

@@ -78,6 +78,12 @@ func Median(values []float64) float64 {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
+// Percentile returns the least of values that percent of them do not exceed.
+// There must be one.
+func Percentile(values []float64, percent int) float64 {
+	return slices.Sorted(slices.Values(values))[(len(values)*percent-1)/100]
+}
+
 // Verdict is what became of a target.
 type Verdict string
 

@@ -11,26 +11,9 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
-
-// Path describes the network between a site's two hosts. The zero value is a
-// bare veth pair.
-type Path struct {
-	BitsPerSecond int64
-	RoundTrip     time.Duration
-	// LossPercent, in each direction, makes this a path of packets. Without it,
-	// rate and delay come from a relay that ends TCP.
-	LossPercent float64
-}
-
-// BytesPerSecond is the path's rate in each direction.
-func (p Path) BytesPerSecond() float64 { return float64(p.BitsPerSecond) / 8 }
-
-func (p Path) bytesIn(d time.Duration) int { return int(p.BytesPerSecond() * d.Seconds()) }
-
-// queue is the size of the bottleneck's buffer: one round trip's worth, which
-// is the usual rule for a router.
-func (p Path) queue() time.Duration { return p.RoundTrip }
 
 // Site is a cloud host and an edge host with a Path between them.
 type Site struct {
@@ -47,23 +30,22 @@ const (
 	edgeMAC  = "02:00:00:00:00:02"
 )
 
-// NewSite builds a site whose addresses follow from number. An empty
-// congestion leaves the machine's TCP congestion control in place.
-func NewSite(ctx context.Context, dir string, number int, path Path, congestion string) (*Site, error) {
+// NewSite builds a site whose addresses follow from number.
+func NewSite(ctx context.Context, dir string, number int, path Path) (*Site, error) {
 	s := &Site{
 		Dir:     dir,
 		CloudIP: netip.AddrFrom4([4]byte{10, byte(100 + number>>8), byte(number), 1}),
 		path:    path,
 	}
 	s.EdgeIP = s.CloudIP.Next()
-	if err := s.build(ctx, congestion); err != nil {
+	if err := s.build(ctx); err != nil {
 		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *Site) build(ctx context.Context, congestion string) (err error) {
+func (s *Site) build(ctx context.Context) (err error) {
 	if err := os.MkdirAll(s.Dir, 0o700); err != nil {
 		return err
 	}
@@ -73,8 +55,8 @@ func (s *Site) build(ctx context.Context, congestion string) (err error) {
 	if s.Edge, err = s.newHost(); err != nil {
 		return err
 	}
-	if s.path.LossPercent > 0 {
-		err = s.layLossyWire(ctx)
+	if s.path.Packets {
+		err = s.layWire(ctx)
 	} else {
 		err = s.Cloud.Run(fmt.Sprintf("ip link add eth0 type veth peer name eth0 netns %d", s.Edge.thread))
 	}
@@ -82,28 +64,31 @@ func (s *Site) build(ctx context.Context, congestion string) (err error) {
 		return err
 	}
 	return errors.Join(
-		configure(s.Cloud, s.CloudIP, cloudMAC, s.EdgeIP, edgeMAC, congestion),
-		configure(s.Edge, s.EdgeIP, edgeMAC, s.CloudIP, cloudMAC, congestion))
+		s.configure(s.Cloud, s.CloudIP, cloudMAC, s.EdgeIP, edgeMAC),
+		s.configure(s.Edge, s.EdgeIP, edgeMAC, s.CloudIP, cloudMAC))
 }
 
 // configure leaves no reason for ARP or IPv6 on the wire, so that every frame
 // there is an IPv4 packet of the tunnel's.
-func configure(h *Host, ip netip.Addr, mac string, peerIP netip.Addr, peerMAC, congestion string) error {
-	if congestion != "" {
-		congestion = "congctl " + congestion
+func (s *Site) configure(h *Host, ip netip.Addr, mac string, peerIP netip.Addr, peerMAC string) error {
+	// A namespace can have as its default only what the real host allows, but a route can name anything.
+	congestion := s.path.Congestion
+	if s.path.Locked {
+		congestion = "lock " + congestion
 	}
 	return h.Run(
 		"ip link set eth0 addrgenmode none address "+mac,
 		fmt.Sprintf("ip address add %s/32 dev eth0", ip),
 		"ip link set eth0 up",
-		fmt.Sprintf("ip route add %s dev eth0 %s", peerIP, congestion),
+		fmt.Sprintf("ip route add %s dev eth0 congctl %s", peerIP, congestion),
+		fmt.Sprintf("ip route replace local %s dev eth0 congctl %s", ip, s.path.Congestion),
 		fmt.Sprintf("ip neighbour add %s lladdr %s dev eth0 nud permanent", peerIP, peerMAC))
 }
 
-// layLossyWire puts a third host in the middle, where tbf limits the rate and
+// layWire puts a third host in the middle, where tbf limits the rate and
 // wirefilter delays and drops packets. A queue on the sender's own interface
 // would hold TCP back in a way that no distant bottleneck does.
-func (s *Site) layLossyWire(ctx context.Context) error {
+func (s *Site) layWire(ctx context.Context) error {
 	middle, err := s.newHost()
 	if err != nil {
 		return err
@@ -172,10 +157,42 @@ func (s *Site) Serve(l net.Listener, handle func(net.Conn)) {
 // host over the site's path.
 func (s *Site) Uplink(ctx context.Context, port uint16) (string, error) {
 	server := netip.AddrPortFrom(s.CloudIP, port).String()
-	if s.path == (Path{}) || s.path.LossPercent > 0 {
+	if s.path.BitsPerSecond == 0 || s.path.Packets {
 		return server, nil
 	}
 	return s.startRelay(ctx, server)
+}
+
+// Direct returns both ends of a plain TCP connection between the hosts, with
+// the congestion control named. It crosses the path if that is one of packets.
+func (s *Site) Direct(ctx context.Context, congestion string) (cloud, edge net.Conn, err error) {
+	l, err := s.Cloud.Listen(ctx, net.ListenConfig{}, s.CloudIP.String()+":0")
+	if err != nil {
+		return nil, nil, err
+	}
+	defer l.Close()
+	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
+	if edge, err = s.Edge.Dial(ctx, net.Dialer{}, l.Addr().String()); err != nil {
+		return nil, nil, err
+	}
+	if cloud, err = l.Accept(); err != nil {
+		return nil, nil, errors.Join(err, edge.Close())
+	}
+	if err := errors.Join(setCongestion(cloud, congestion), setCongestion(edge, congestion)); err != nil {
+		return nil, nil, errors.Join(err, cloud.Close(), edge.Close())
+	}
+	return cloud, edge, nil
+}
+
+func setCongestion(conn net.Conn, name string) error {
+	socket, err := conn.(*net.TCPConn).SyscallConn()
+	if err != nil {
+		return err
+	}
+	controlErr := socket.Control(func(fd uintptr) {
+		err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name)
+	})
+	return errors.Join(controlErr, os.NewSyscallError("choosing "+name, err))
 }
 
 // Traffic returns the size of all IPv4 packets that the edge host has sent and
