@@ -219,11 +219,12 @@ func TestAnAgentCannotStandInForAServer(t *testing.T) {
 func TestAnAgentCannotResumeAnothersSession(t *testing.T) {
 	r := newRig(t, "one")
 	at := r.replicas[0]
-	connect := func(name string, previous *link.Session) *link.Session {
-		socket, err := net.Dial("tcp", at.address.String())
-		testkit.Check(t, err)
+	dial := func(name string) net.Conn {
 		config := pki.ClientTLS(r.ca.Credentials(pki.Agent, name, "uid-"+name), "", at.id)
-		session, err := link.Connect(t.Context(), tls.Client(socket, config), previous, nil, &link.Config{})
+		return tls.Client(testkit.Must(net.Dial("tcp", at.address.String())), config)
+	}
+	connect := func(name string, previous *link.Session) *link.Session {
+		session, err := link.Connect(t.Context(), dial(name), previous, nil, &link.Config{})
 		testkit.Check(t, err)
 		t.Cleanup(func() { session.Close(nil) })
 		return session
@@ -232,6 +233,9 @@ func TestAnAgentCannotResumeAnothersSession(t *testing.T) {
 	r.await("the link", func() bool { return at.held(links.Node("a")) != nil })
 	if connect("a", victim) != victim {
 		t.Error("the owner could not resume")
+	}
+	if victim.AddSecond(t.Context(), dial("b"), nil) == nil {
+		t.Error("another node gave the session a second connection")
 	}
 	if connect("b", victim) == victim {
 		t.Error("another node resumed the session")

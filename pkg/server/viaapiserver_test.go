@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"encoding/pem"
 	"io"
@@ -32,6 +33,9 @@ type front struct {
 	address transport.Address
 	to      latest.Value[*replica]
 	dials   atomic.Int32
+	// If lossy is set, the next connection that is carried gets a lossyWriter, and those after it go to later.
+	lossy atomic.Pointer[sync.RWMutex]
+	later atomic.Pointer[replica]
 }
 
 // startFront cuts its connections whenever its replica is set.
@@ -51,14 +55,23 @@ func (f *front) carry(ctx context.Context, near net.Conn) {
 	if to == nil {
 		return
 	}
+	stop := f.lossy.Swap(nil)
+	if stop == nil {
+		to = cmp.Or(f.later.Load(), to)
+	}
 	far, err := net.Dial("tcp", to.address.String())
 	if err != nil {
 		return
 	}
 	defer far.Close()
 	ctx, end := context.WithCancel(ctx)
-	go func() { io.Copy(far, near); end() }()
-	go func() { io.Copy(near, far); end() }()
+	defer end()
+	for from, to := range map[net.Conn]io.Writer{near: far, far: near} {
+		if stop != nil {
+			to = &lossyWriter{Writer: to, stop: stop}
+		}
+		go func() { io.Copy(to, from); end() }()
+	}
 	select {
 	case <-ctx.Done():
 	case <-changed:

@@ -47,6 +47,7 @@ type connection struct {
 	ackDue      bool
 	ackAt       time.Duration // when a delayed ack falls due, or never
 	retransmits uint32
+	invited     bool // the acceptor has allowed a second connection
 	lingering   *time.Timer
 }
 
@@ -64,6 +65,13 @@ func newConnection(conn net.Conn) *connection {
 }
 
 func (c *connection) ackNow() { c.ackDue, c.ackAt = true, never }
+
+// queue adds an empty frame to the outbox, unless the peer has long stopped reading.
+func (c *connection) queue(k kind) {
+	if len(c.outbox) < maxNoticeBytes {
+		c.outbox = appendNumbers(c.outbox, k)
+	}
+}
 
 func (c *connection) linger() { c.lingering = time.AfterFunc(lingerTime, c.close) }
 

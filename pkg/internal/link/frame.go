@@ -29,6 +29,9 @@ const (
 	kindAck       kind = 0x05 // received, µs on our clock when the last of that arrived, µs since then
 	kindPosition  kind = 0x06 // offset of the next sequenced frame
 	kindNotice    kind = 0x07 // meta
+	kindWant      kind = 0x08 // empty; asks for a second connection, and from the acceptor also allows one
+	kindSecond    kind = 0x09 // as hello, on a second connection; a peer that knows none refuses it
+	kindDuplicate kind = 0x0a // offset, end of the stream's previous frame, sequenced frames of that stream
 )
 
 // Sequenced frames form one byte sequence in each direction, which is
@@ -63,6 +66,10 @@ const (
 
 func protocolError(format string, args ...any) *Error {
 	return &Error{CodeProtocol, "the peer broke the link protocol: " + fmt.Sprintf(format, args...)}
+}
+
+func malformed(k kind) *Error {
+	return protocolError("frame %#x is malformed or out of range", byte(k))
 }
 
 // checkMetaSize refuses a hello or notice that is larger than the protocol allows.
@@ -177,6 +184,7 @@ func (f *fields) target() Target {
 
 // hello opens a connection, in both directions.
 type hello struct {
+	second     bool // it opens a second connection, and only its version, session and meta count
 	version    int
 	session    string // from the dialer, the one to resume or none
 	received   int64
@@ -200,7 +208,7 @@ func appendHello(b []byte, h hello) []byte {
 
 func (f *fields) hello() hello {
 	f.bad = f.bad || len(f.rest) > maxMetaPayload
-	h := hello{f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0, 0}
+	h := hello{false, f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0, 0}
 	// Whatever else follows is a later version's, and no fault.
 	rest := fields{rest: f.rest}
 	h.padding = min(len(rest.text()), maxPadding)

@@ -146,18 +146,23 @@ func TestTinyFramesArePacked(t *testing.T) {
 }
 
 func FuzzFrames(f *testing.F) {
-	f.Add(newerPeer())
+	f.Add(newerPeer(), []byte{})
+	f.Add(appendNumbers(newerPeer(), kindWant), appendNumbers(appendDuplicate(nil, newDuplicate(11, 0, openFrame(2))), kindPing))
 	for _, frames := range violations() {
-		f.Add(frames[:min(len(frames), 200)])
+		f.Add(frames[:min(len(frames), 200)], appendDuplicate(nil, newDuplicate(11, 11, appendNumbers(nil, kindEnd, 2))))
 	}
-	f.Fuzz(func(t *testing.T, frames []byte) {
+	for _, frames := range secondViolations() {
+		f.Add(openFrame(2), frames)
+	}
+	f.Fuzz(func(t *testing.T, frames, onSecond []byte) {
 		synctest.Test(t, func(t *testing.T) {
 			budget := NewBudget(1 << 20)
-			s, peer := connectToScript(t, &Config{Budget: budget, OnStream: func(_ *Session, st *Stream) {
+			s, peer := connectToScript(t, &Config{Budget: budget, OnWantSecond: func(s *Session) { s.WantsSecond() }, OnStream: func(_ *Session, st *Stream) {
 				defer st.Close()
 				io.Copy(st, st)
 			}})
 			go testkit.Must(s.Open(Target{})).Write(make([]byte, 100_000))
+			secondToScript(t, s).Write(onSecond)
 			synctest.Wait()
 			peer.Write(frames)
 			time.Sleep(3 * releaseInterval)
@@ -201,7 +206,8 @@ func TestAPaddedHelloIsAnsweredWithOne(t *testing.T) {
 }
 
 func FuzzHandshake(f *testing.F) {
-	f.Add(appendFrame(nil, kindHello, appendHello(nil, hello{2, "id", 5, time.Second, 8, Meta{"a": "b"}, 3, 4000, time.Hour})))
+	f.Add(appendFrame(nil, kindHello, appendHello(nil, hello{false, 2, "id", 5, time.Second, 8, Meta{"a": "b"}, 3, 4000, time.Hour})))
+	f.Add(appendFrame(nil, kindSecond, appendHello(nil, hello{version: 1, session: "id"})))
 	f.Add(appendFrame(nil, kindGoodbye, appendText(appendText(nil, "Code\n"), "\x1b\xff\u202e")))
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))
 	f.Fuzz(func(t *testing.T, first []byte) {

@@ -33,8 +33,8 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 		sent := time.Now()
 		theirs, err = c.readHello()
 		c.firstRTT = time.Since(sent)
-		if err == nil && (theirs.version != protocolVersion || theirs.session == "" || theirs.session != mine.session && theirs.received > 0) {
-			return protocolError("its hello does not answer ours")
+		if err == nil && (theirs.second || theirs.version != protocolVersion || theirs.session == "" || theirs.session != mine.session && theirs.received > 0) {
+			return errWrongHello()
 		}
 		return err
 	})
@@ -49,10 +49,12 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 	return newSession(theirs.session, true, config, theirs).attach(c, theirs, previous)
 }
 
+func errWrongHello() error { return protocolError("its hello does not answer ours") }
+
 // Accept is Connect for the side that listened. find gets the meta of
 // the peer's hello, and returns a refusal or the session that may be resumed, if any. That
 // must be one of the same authenticated identity as conn's: the link itself
-// checks only that the peer knows the session's id.
+// checks only that the peer knows the session's id. See also ErrSecond.
 func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Error), meta Meta, cfg *Config) (*Session, error) {
 	var previous *Session
 	config, c := cfg.withDefaults(), newConnection(conn)
@@ -68,6 +70,9 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 			c.writeRefusal(why)
 			return why
 		}
+		if theirs.second {
+			return c.answerSecond(theirs, previous)
+		}
 		mine.session, mine.received = previous.resumePoint(false)
 		if mine.session == "" || mine.session != theirs.session {
 			mine.session, mine.received, theirs.received = rand.Text(), 0, 0
@@ -80,6 +85,9 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 	})
 	if err != nil {
 		return nil, err
+	}
+	if theirs.second {
+		return nil, cmp.Or(previous.attachSecond(c), ErrSecond)
 	}
 	c.live = liveness{heartbeat: min(theirs.heartbeat, maxHeartbeat)}
 	if theirs.session == mine.session {
@@ -132,6 +140,9 @@ func helloFrame(h hello) ([]byte, error) {
 	if err := checkMetaSize("hello", payload, h.meta); err != nil {
 		return nil, err
 	}
+	if h.second {
+		return appendFrame(nil, kindSecond, payload), nil
+	}
 	return appendFrame(nil, kindHello, payload), nil
 }
 
@@ -158,8 +169,9 @@ func (c *connection) readHello() (hello, error) {
 		if why := f.reason(); !f.bad {
 			return hello{}, why
 		}
-	case kindHello:
+	case kindHello, kindSecond:
 		if h := f.hello(); !f.bad && h.version >= protocolVersion && len(h.session) <= maxSessionID {
+			h.second = fr.kind == kindSecond
 			return h, nil
 		}
 	}
@@ -203,6 +215,7 @@ func (s *Session) attach(c *connection, peer hello, replaced *Session) (*Session
 		// would take an early close for an outage.
 		old.linger()
 	}
+	s.dropSecond() // The path or the certificate has changed.
 	now := s.now()
 	c.live.doubtTimeout, c.live.receivedAt, c.live.sentAt, c.live.waitingSince, c.live.heartbeatAt = minDoubt, now, now, never, never
 	s.conn, s.peer, s.pacer, s.expireAt = c, peer, newPacer(), never

@@ -1,5 +1,5 @@
-// Package link carries many byte streams between two peers over one net.Conn
-// at a time, and moves them to a new connection when that one is lost.
+// Package link carries many byte streams between two peers over a net.Conn,
+// and moves them to a new connection when that one is lost.
 //
 // It promises that a stream delivers exactly the bytes that were written or
 // ends with an error, never with a false end of file; that a stalled stream
@@ -8,14 +8,15 @@
 // offer a session for resumption only to the identity that started it.
 //
 // The wire format is in frame.go and docs/protocol.md. The rules are in mux,
-// replayBuffer, pacer and liveness, which touch neither a socket nor the clock;
-// Session connects them to both. Bytes take this way:
+// replayBuffer, pacer, liveness and duplicate.go, which touch neither a socket nor
+// the clock; Session connects them to both. Bytes take this way:
 //
 //   - Join copies from a socket into a Stream (join.go, copy_reader.go).
 //   - The mux picks whose bytes go next (schedule.go), as far as the stream's
 //     credit (window.go) and the pacer allow.
 //   - The Session writes them (send.go), and keeps them until they are
-//     acknowledged (replay.go).
+//     acknowledged (replay.go). Beside a copy on a lossy path, urgent frames also
+//     go over a second connection (duplicate.go, second.go).
 //   - The peer's Session reads them into the stream's inbox (receive.go, mux.go),
 //     and its Join copies them to a socket (copy_stream.go).
 package link
@@ -119,6 +120,9 @@ type Config struct {
 	OnStream func(*Session, *Stream)
 	// OnNotice gets what the peer passed to Notify. It must not block.
 	OnNotice func(*Session, Meta)
+	// OnWantSecond is called on the dialing side, every few seconds, while a copy's losses
+	// delay other streams. It should see to AddSecond, and must not block.
+	OnWantSecond func(*Session)
 	// OnState gets each change of state with its cause, in order, starting with
 	// Connected, perhaps before Connect or Accept returns. It must not block.
 	OnState func(*Session, State, error)

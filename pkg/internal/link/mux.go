@@ -25,6 +25,7 @@ type mux struct {
 	unconfirmed  int  // streams opened here that await the peer's dial
 	excessCredit bool // some stream may hold credit that it has no use for
 
+	sent      int64     // the offset of the next frame that goes out
 	urgent    list.List // of *Stream with a control frame or a small write to send
 	bulk      list.List // of *Stream with data and credit, served round-robin
 	refusals  []refusal

@@ -46,8 +46,8 @@ func (s *Session) readLoop(c *connection) {
 			return
 		}
 		c.partialSince = never
-		if notice, ok := s.receive(c, fr); ok && s.config.OnNotice != nil {
-			s.config.OnNotice(s, notice)
+		if tell := s.receive(c, fr); tell != nil {
+			tell()
 		}
 	}
 }
@@ -88,19 +88,19 @@ func (s *Session) bytesArrived(c *connection) {
 	}
 }
 
-// receive applies and frees one frame. If it is a notice, it returns that.
-func (s *Session) receive(c *connection, fr frame) (notice Meta, isNotice bool) {
+// receive applies and frees one frame. It returns a callback to make without the lock, or nil.
+func (s *Session) receive(c *connection, fr frame) (tell func()) {
 	s.mu.Lock()
 	defer s.unlock()
 	if s.conn == c && fr.kind >= firstSequenced {
 		if violation := s.receiveSequenced(c, fr); violation != nil {
 			s.close(violation)
 		}
-		return nil, false
+		return nil
 	}
 	defer fr.payload.free()
 	if s.conn != c {
-		return nil, false
+		return nil
 	}
 	f := fields{rest: fr.payload.data}
 	switch fr.kind {
@@ -115,7 +115,16 @@ func (s *Session) receive(c *connection, fr frame) (notice Meta, isNotice bool) 
 		c.readOffset = f.offset()
 		f.bad = f.bad || c.readOffset > s.received
 	case kindNotice:
-		notice, isNotice = f.meta(), true
+		if notice := f.meta(); !f.bad && s.config.OnNotice != nil {
+			return func() { s.config.OnNotice(s, notice) }
+		}
+	case kindWant:
+		if !s.dialer {
+			c.queue(kindWant)
+		} else if s.config.OnWantSecond != nil {
+			c.invited = true
+			return func() { s.config.OnWantSecond(s) }
+		}
 	case kindGoodbye:
 		if why := f.reason(); !f.bad {
 			s.conn = nil
@@ -124,13 +133,16 @@ func (s *Session) receive(c *connection, fr frame) (notice Meta, isNotice bool) 
 		}
 	}
 	if f.bad {
-		s.close(protocolError("frame %#x is malformed or out of range", byte(fr.kind)))
+		s.close(malformed(fr.kind))
 	}
-	return notice, isNotice && !f.bad
+	return nil
 }
 
 func (s *Session) acknowledge(c *connection, offset int64, arrivedAt, held time.Duration) {
 	now := s.now()
+	if waiting := s.unacked.batches; len(waiting) > 0 && waiting[0].timed && waiting[0].end <= offset {
+		s.askForSecond(waiting[0], now)
+	}
 	b := s.unacked.acknowledge(offset)
 	if s.unacked.bytes() == 0 && !c.live.pinged {
 		c.live.waitingSince = never
@@ -163,22 +175,37 @@ func (s *Session) receiveSequenced(c *connection, fr frame) *Error {
 	}
 	s.received, c.receivedAt = c.readOffset, s.now()
 	s.pacer.recordReceived(fr.size)
-	st, violation := s.mux.receive(fr, s.openRefusal(fr.kind))
-	switch {
-	case st == nil:
-	case fr.kind == kindOpen:
-		st.session = s
-		s.handlers++
-		go s.serve(st)
-	default:
+	if s.duplicates.applied(start) {
+		fr.payload.free()
+	} else if st, violation := s.apply(fr); violation != nil {
+		return violation
+	} else if st != nil {
 		st.deliverDirectly()
 	}
+	s.applyDuplicates()
 	if unacked := s.received - c.acked; unacked >= ackBytes && (fr.size < largeFrame || unacked > int64(fr.size)) {
 		c.ackNow()
 	} else if unacked > 0 {
 		c.ackAt = min(c.ackAt, c.receivedAt+ackDelay)
 	}
-	return violation
+	return nil
+}
+
+// apply gives a sequenced frame to its stream, and frees it. It returns the stream if that has data to deliver.
+func (s *Session) apply(fr frame) (*Stream, *Error) {
+	st, violation := s.mux.receive(fr, s.openRefusal(fr.kind))
+	if st == nil || fr.kind != kindOpen {
+		return st, violation
+	}
+	st.session = s
+	s.handlers++
+	go s.serve(st)
+	return nil, nil
+}
+
+// crowded reports whether more than half of the streams that are allowed are open.
+func (s *Session) crowded() bool {
+	return len(s.mux.streams) > s.config.MaxStreams/2 || s.config.Budget.underLoad()
 }
 
 // openRefusal says why a frame of kind k may not open a stream, if it may not.

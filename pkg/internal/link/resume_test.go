@@ -97,7 +97,7 @@ func (s script) play(t *testing.T, st *Stream, peer script) {
 }
 
 func TestStreamsSurviveCutsAtRandomOffsets(t *testing.T) {
-	for seed := range uint64(100) {
+	for seed := range uint64(200) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { cutAtRandom(t, rand.New(rand.NewPCG(seed, 0))) })
 		})
@@ -125,6 +125,11 @@ func cutAtRandom(t *testing.T, random *rand.Rand) {
 		// that one moves the session off a live connection.
 		dialed, accepted := route.ends()
 		_ = p.tryConnect(t, dialed, accepted)
+		// Second connections are quicker or slower than the first, and are cut too.
+		for range random.IntN(3) {
+			_ = p.addSecond(t, &path{rtt: time.Duration(random.IntN(4)*random.IntN(8)) * time.Millisecond, cutAfter: 1 + random.IntN(1<<(5+random.IntN(12)))})
+			time.Sleep(time.Duration(random.IntN(20)) * time.Millisecond)
+		}
 		select {
 		case <-done:
 			running = false
@@ -145,6 +150,11 @@ func wantNothingHeld(t *testing.T, p *pair) {
 		if streams, free := s.Streams(), s.config.Budget.free(); streams != 0 || free != 16<<20 {
 			t.Errorf("%d streams and %d bytes of the budget are still held", streams, 16<<20-free)
 		}
+		s.mu.Lock()
+		if len(s.duplicates) > 0 {
+			t.Errorf("%d duplicates are still held", len(s.duplicates))
+		}
+		s.mu.Unlock()
 	}
 }
 

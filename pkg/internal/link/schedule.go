@@ -81,17 +81,25 @@ func (m *mux) hasBulk() bool { return m.bulk.Len() > 0 }
 
 // fill appends the next frames to b: urgent ones, and then bulk data from one
 // stream after another until b holds about quantum bytes. Small writes go ahead
-// only if sparse is set; otherwise they queue as bulk data.
-func (m *mux) fill(b []byte, quantum int, sparse bool) []byte {
+// only if sparse is set; otherwise they queue as bulk data. Unless it is nil, urgent
+// is shown each stream's urgent frames.
+func (m *mux) fill(b []byte, quantum int, sparse bool, urgent func(duplicate)) []byte {
+	start := m.sent - int64(len(b)) // of b, in the sequence
 	for len(m.refusals) > 0 && len(b) < maxUrgent {
 		b = appendData(b, kindReset, m.refusals[0].id, appendError(nil, m.refusals[0].why))
 		m.refusals = m.refusals[1:]
 	}
 	for m.urgent.Len() > 0 && len(b) < maxUrgent {
-		st := first(&m.urgent)
+		st, from := first(&m.urgent), len(b)
 		b = st.appendControl(b)
 		if st.sparse && sparse {
 			b = st.appendPending(b, sparseBytes)
+		}
+		if len(b) > from {
+			if urgent != nil {
+				urgent(newDuplicate(start+int64(from), st.sentTo, b[from:]))
+			}
+			st.sentTo = start + int64(len(b))
 		}
 		st.sparse = false
 		m.schedule(st)
@@ -101,9 +109,11 @@ func (m *mux) fill(b []byte, quantum int, sparse bool) []byte {
 	for m.urgent.Len() == 0 && m.hasBulk() && len(b) < quantum {
 		st := first(&m.bulk)
 		b = st.appendPending(b, quantum-len(b))
+		st.sentTo = start + int64(len(b))
 		m.bulk.MoveToBack(st.bulkEntry)
 		m.schedule(st)
 	}
+	m.sent = start + int64(len(b))
 	return b
 }
 
@@ -178,7 +188,8 @@ func (m *mux) takeWholeWrite(quantum int) *chunk {
 	header := appendDataHeader(scratch[:0], k, st.id, n)
 	c.read -= len(header)
 	copy(c.unread(), header)
-	st.buffer = nil
+	m.sent += int64(len(c.unread()))
+	st.buffer, st.sentTo = nil, m.sent
 	m.schedule(st)
 	return c
 }

@@ -44,6 +44,10 @@ func (s *Session) startWriter() {
 		c.writing = true
 		go s.writeLoop(c)
 	}
+	if c := s.second; c != nil && !c.writing && s.secondHasWork(c) {
+		c.writing = true
+		go s.writeSecond(c)
+	}
 }
 
 // writeLoop writes until nothing is left. Its starter has set c.writing.
@@ -78,8 +82,7 @@ func (s *Session) writeInline() bool {
 func (s *Session) writeOnce(c *connection) {
 	control, b := s.takeOutput(c)
 	unsent := max(minUnsent, 4*s.pacer.quantum())
-	s.setTimer()
-	s.mu.Unlock()
+	s.unlock()
 	var frames []byte
 	if b != nil {
 		frames = b.unread()
@@ -126,7 +129,11 @@ func (s *Session) takeOutput(c *connection) (control []byte, b *batch) {
 		c.acked, c.ackDue, c.ackAt, c.live.sentAt = s.received, false, never, now
 	}
 	if !s.unacked.hasUnwritten() && s.mayAddBatch() {
-		s.addBatch(now)
+		if s.maySendBulk() {
+			s.addBatch(now, s.pacer.quantum())
+		} else if s.mux.hasUrgent() {
+			s.addBatch(now, 0)
+		}
 	}
 	if !s.unacked.hasUnwritten() {
 		return control, nil
@@ -140,30 +147,39 @@ func (s *Session) takeOutput(c *connection) (control []byte, b *batch) {
 	return control, b
 }
 
-func (s *Session) addBatch(now time.Duration) {
-	quantum := 0
-	if s.maySendBulk() {
-		quantum = s.pacer.quantum()
-	} else if !s.mux.hasUrgent() {
+// addBatch adds the urgent frames to the sequence, and bulk data up to quantum.
+func (s *Session) addBatch(now time.Duration, quantum int) {
+	frames := s.mux.takeWholeWrite(quantum)
+	if frames == nil {
+		frames = s.fillBatch(quantum)
+	}
+	if frames == nil {
 		return
 	}
-	if frames := s.mux.takeWholeWrite(quantum); frames != nil {
-		s.unacked.add(frames, now)
-		return
+	s.unacked.add(frames, now)
+	if quantum > 0 {
+		s.duplicator.sentBulk(len(frames.unread()), now)
+	}
+}
+
+func (s *Session) fillBatch(quantum int) *chunk {
+	var urgent func(duplicate)
+	if s.second != nil {
+		urgent = s.sendDuplicate
 	}
 	frames := newChunk(max(quantum+maxDataHeader, 2*maxUrgent))
-	frames.data = s.mux.fill(frames.data, quantum, s.unacked.bytes() < s.pacer.limit+sparseHeadroom)
+	frames.data = s.mux.fill(frames.data, quantum, s.unacked.bytes() < s.pacer.limit+sparseHeadroom, urgent)
 	switch size := len(frames.data); {
 	case size == 0:
 		frames.free()
-		return
+		return nil
 	case size <= cap(frames.data)/2: // It is kept until acknowledged, so move it to a smaller chunk.
 		roomy := frames
 		frames = newChunk(size)
 		frames.data = append(frames.data, roomy.data...)
 		roomy.free()
 	}
-	s.unacked.add(frames, now)
+	return frames
 }
 
 // sayGoodbye detaches the connection. That still writes the last control frames of streams
@@ -171,7 +187,7 @@ func (s *Session) addBatch(now time.Duration) {
 func (s *Session) sayGoodbye(why *Error) {
 	c := s.conn
 	if !s.unacked.hasUnwritten() && c.writeOffset == s.unacked.end {
-		c.outbox = s.mux.fill(c.outbox, 0, false)
+		c.outbox = s.mux.fill(c.outbox, 0, false, nil)
 	}
 	c.outbox = appendFrame(c.outbox, kindGoodbye, appendError(nil, why))
 	s.conn = nil

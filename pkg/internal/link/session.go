@@ -44,8 +44,12 @@ type Session struct {
 	pacer    pacer
 	received int64 // sequenced bytes applied
 
-	timer                        *time.Timer
-	timerAt, expireAt, releaseAt time.Duration
+	second     *connection // nil unless a copy needs it; see duplicate.go
+	duplicator duplicator
+	duplicates duplicates
+
+	timer                                     *time.Timer
+	timerAt, expireAt, releaseAt, secondUntil time.Duration
 }
 
 type stateChange struct {
@@ -56,7 +60,7 @@ type stateChange struct {
 func newSession(id string, dialer bool, config Config, peer hello) *Session {
 	s := &Session{
 		id: id, dialer: dialer, config: config, started: time.Now(), done: make(chan struct{}),
-		state: Suspended, unacked: replayBuffer{budget: config.Budget}, timerAt: never, expireAt: never, releaseAt: never,
+		state: Suspended, unacked: replayBuffer{budget: config.Budget}, timerAt: never, expireAt: never, releaseAt: never, secondUntil: never,
 	}
 	s.mux = mux{lock: &s.mu, budget: sessionBudget{Budget: config.Budget}, maxStreams: config.MaxStreams, nextID: 2}
 	s.mux.budget.startSize, s.mux.firstCredit = firstWindow, peer.window
@@ -117,7 +121,7 @@ func (s *Session) Ping() {
 	s.mu.Lock()
 	defer s.unlock()
 	if c := s.conn; c != nil && !c.live.pinged {
-		c.outbox = appendNumbers(c.outbox, c.live.ping(s.now()))
+		c.queue(c.live.ping(s.now()))
 	}
 }
 
@@ -218,6 +222,8 @@ func (s *Session) close(why *Error) {
 	if s.conn != nil {
 		s.sayGoodbye(why)
 	}
+	s.dropSecond()
+	s.duplicates = nil
 	s.mux.close(why)
 	s.unacked.acknowledge(s.unacked.end)
 	if s.timer != nil {
@@ -231,6 +237,7 @@ func (s *Session) close(why *Error) {
 func (s *Session) suspend(cause string) {
 	go s.conn.abort()
 	s.conn = nil
+	s.dropSecond()
 	s.expireAt = s.now() + s.config.ResumeWindow
 	why := &Error{CodeLinkLost, "the link's connection was lost: " + cause}
 	s.mux.failUnconfirmed(why)
@@ -292,7 +299,7 @@ func (s *Session) setTimer() {
 	if s.mux.excessCredit && s.releaseAt == never {
 		s.releaseAt = s.now() + releaseInterval
 	}
-	at := min(s.expireAt, s.releaseAt)
+	at := min(s.expireAt, s.releaseAt, s.secondUntil)
 	if c := s.conn; c != nil {
 		at = min(at, c.ackAt, c.live.deadAt(), c.live.checkAt(s.rtt()), c.live.probeAt(s.mux.unconfirmed > 0))
 		if s.state == Connected {
@@ -320,6 +327,9 @@ func (s *Session) tick() {
 		s.releaseAt = never
 		s.mux.releaseIdleCredit()
 	}
+	if now >= s.secondUntil {
+		s.dropSecond()
+	}
 	switch {
 	case s.conn != nil:
 		s.checkConnection(s.conn, now)
@@ -337,12 +347,10 @@ func (s *Session) checkConnection(c *connection, now time.Duration) {
 		c.ackNow()
 	}
 	if now >= c.live.checkAt(s.rtt()) && c.live.checked(c.tcp.Delivered()) {
-		c.outbox = appendNumbers(c.outbox, kindPing)
+		c.queue(kindPing)
 	}
 	if unconfirmed := s.mux.unconfirmed > 0; now >= c.live.probeAt(unconfirmed) {
-		if k := c.live.probe(now, unconfirmed); len(c.outbox) < maxNoticeBytes {
-			c.outbox = appendNumbers(c.outbox, k)
-		}
+		c.queue(c.live.probe(now, unconfirmed))
 	}
 	if now >= c.live.doubtAt(s.rtt()) {
 		s.setState(Doubted, &Error{CodeLinkLost, "the peer is slow to answer"})

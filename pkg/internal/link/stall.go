@@ -29,12 +29,13 @@ func (j *join) watchProgress(copied int64, since time.Time) {
 }
 
 func (j *join) stallLimit() (timeout time.Duration, connected bool) {
-	underLoad, connected := j.budget.underLoad(), true
+	crowded, connected := j.budget.underLoad(), true
 	if st := j.target.stream; st != nil {
-		underLoad = underLoad || st.session.Streams() > st.session.config.MaxStreams/2
-		connected = st.session.State() == Connected
+		st.session.mu.Lock()
+		defer st.session.mu.Unlock()
+		crowded, connected = st.session.crowded(), st.session.state == Connected
 	}
-	if underLoad {
+	if crowded {
 		return shortStallTimeout, connected
 	}
 	return stallTimeout, connected

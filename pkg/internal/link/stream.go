@@ -29,6 +29,7 @@ type Stream struct {
 	confirmed, closed      bool
 	onStop                 func(error) // see setOnStop
 	due                    controlSet
+	sentTo                 int64 // where its last frame ends in the sequence
 	urgentEntry, bulkEntry *list.Element
 	readEntry              *list.Element
 	reserved               int // its share of readAhead.reserved

@@ -6,7 +6,8 @@
 //   - when either side renews its certificate, it moves the session to a new connection;
 //   - when the server drains, it starts a session at another before the old one ends;
 //   - it goes through the apiserver only while no other address answers, and
-//     meanwhile probes the link port.
+//     meanwhile probes the link port;
+//   - when the session wants a second connection, it dials one.
 //
 // Client.Run is one loop: read the situation, ask the schedule when to act, and
 // make an attempt, which dials the addresses in order and shakes hands.
@@ -73,10 +74,11 @@ type Options struct {
 
 // Client keeps a link up. It is safe for concurrent use.
 type Client struct {
-	options    Options
-	changed    latest.Bell // the link's state or the server's greeting changed
-	reconsider latest.Bell // the next attempt may go better than the last
-	repeats    *throttle.Repeats
+	options     Options
+	changed     latest.Bell // the link's state or the server's greeting changed
+	reconsider  latest.Bell // the next attempt may go better than the last
+	wantsSecond latest.Bell
+	repeats     *throttle.Repeats
 
 	mu      sync.Mutex
 	current *connection // nil until the first link
@@ -104,25 +106,31 @@ type connection struct {
 	session   *link.Session
 	address   transport.Address
 	indirect  bool          // through a proxy or a WebSocket
+	mtu       int           // zero unless packets must be small
 	roundTrip time.Duration // what TLS took
 	ours      *tls.Certificate
 	theirs    serverCertificate
 	greeting  protocol.Greeting // guarded by Client.mu
 }
 
+// owner is the replica that holds the session.
+func (c *connection) owner() string { return protocol.ParseGreeting(c.session.PeerMeta()).Replica }
+
 // New returns a client that does nothing until it runs.
 func New(options Options) *Client {
 	c := &Client{
-		options:    options,
-		changed:    latest.NewBell(),
-		reconsider: latest.NewBell(),
-		repeats:    throttle.New(5*time.Minute, 20),
-		problem:    errors.New("no attempt to link has finished yet"),
-		stopProbe:  func() {},
-		schedule:   schedule{maxRetry: options.MaxRetry},
+		options:     options,
+		changed:     latest.NewBell(),
+		reconsider:  latest.NewBell(),
+		wantsSecond: latest.NewBell(),
+		repeats:     throttle.New(5*time.Minute, 20),
+		problem:     errors.New("no attempt to link has finished yet"),
+		stopProbe:   func() {},
+		schedule:    schedule{maxRetry: options.MaxRetry},
 	}
 	c.options.Link.OnState = c.stateChanged
 	c.options.Link.OnNotice = c.noticed
+	c.options.Link.OnWantSecond = c.secondWanted
 	return c
 }
 
@@ -146,6 +154,9 @@ func (c *Client) Run(ctx context.Context) {
 	if c.options.Serve != nil {
 		c.options.Link.OnStream = func(_ *link.Session, stream *link.Stream) { c.options.Serve(ctx, stream) }
 	}
+	var seconds sync.WaitGroup
+	defer seconds.Wait()
+	seconds.Go(func() { c.addSeconds(ctx) })
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for ctx.Err() == nil {

@@ -147,7 +147,7 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 	var previous *link.Session
 	var owner string
 	if old != nil {
-		previous, owner = old.session, protocol.ParseGreeting(old.session.PeerMeta()).Replica
+		previous, owner = old.session, old.owner()
 	}
 	identity := c.options.Identity
 	ours, trust := identity.Current(), identity.Trust()
@@ -184,6 +184,7 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 	return &connection{
 		session:   session,
 		address:   address,
+		mtu:       path.mtu(),
 		roundTrip: secured.Sub(began),
 		indirect:  config.Indirect,
 		ours:      ours,

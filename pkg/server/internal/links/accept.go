@@ -69,7 +69,9 @@ func (r *Registry) accept(ctx context.Context, conn net.Conn, e *entry) error {
 	greeting := r.greeting()
 	event, err := r.handshake(ctx, conn, e, greeting)
 	if err != nil {
-		r.report("refused", id{Peer: e.id.Peer}, err)
+		if !errors.Is(err, link.ErrSecond) {
+			r.report("refused", id{Peer: e.id.Peer}, err)
+		}
 		return err
 	}
 	e.expiry = time.AfterFunc(time.Until(e.identity.Expires), func() {
