@@ -161,6 +161,7 @@ func (c *Client) Run(ctx context.Context) {
 	defer timer.Stop()
 	for ctx.Err() == nil {
 		renewed := c.options.Identity.Changed()
+		c.endStranded()
 		now := time.Now()
 		situation := c.situation(now)
 		wait := c.schedule.wait(now, situation)
@@ -349,6 +350,15 @@ func (c *Client) leaveDraining(session *link.Session) {
 	if len(c.draining) > most {
 		c.draining[0].Close(&link.Error{Code: link.CodeReplaced, Message: "the link has moved to another replica"})
 		c.draining = slices.Delete(c.draining, 0, 1)
+	}
+}
+
+// endStranded does not let the streams at a draining server wait for a resumption, which only the current session gets.
+func (c *Client) endStranded() {
+	for _, session := range c.draining {
+		if !session.Up() {
+			session.Close(&link.Error{Code: link.CodeLinkLost, Message: "the connection to a stopping replica was lost"})
+		}
 	}
 }
 

@@ -19,8 +19,10 @@ const (
 
 const (
 	minRetry = 100 * time.Millisecond
-	// urgentRetry is the longest wait while streams wait for resumption.
-	urgentRetry = time.Second
+	// urgentRetry is the longest wait while streams wait for resumption. As they may
+	// wait for an hour, it grows by as much with each shortOutage, to maxUrgentRetry.
+	urgentRetry    = time.Second
+	maxUrgentRetry = 3 * time.Second
 	// maxSleep bounds the harm of a clock that jumps while the client sleeps.
 	maxSleep = 10 * time.Minute
 	// stableAfter is how long a link must last for its loss to be a new outage.
@@ -170,7 +172,7 @@ func (sch *schedule) dueNow() { sch.due, sch.apiServerAt = time.Time{}, time.Tim
 func (sch *schedule) retry(now time.Time, s situation) time.Duration {
 	limit := min(max(now.Sub(sch.since)/2, s.effectiveSpread(), 2*minRetry), sch.maxRetry)
 	if s.urgent {
-		limit = min(limit, urgentRetry)
+		limit = min(limit, urgentRetry*(1+sch.outage(now)/shortOutage), maxUrgentRetry)
 	}
 	return max(limit/4+upTo(limit*3/4), minRetry)
 }

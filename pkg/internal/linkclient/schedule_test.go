@@ -49,6 +49,13 @@ func TestWaitingStreamsMakeRetriesQuick(t *testing.T) {
 	}
 }
 
+func TestAnHourOfWaitingStreamsCostsLittleAndEndsSoon(t *testing.T) {
+	times := attempts(situation{need: needLink, urgent: true}, time.Hour, false)
+	if len(times) > 2200 || longestGap(times) > 3*time.Second {
+		t.Errorf("%d attempts in an hour, at most %s apart", len(times), longestGap(times))
+	}
+}
+
 func TestAFleetSpreadsItsFirstRedial(t *testing.T) {
 	var bySecond [10]int
 	for range 2000 {
@@ -82,17 +89,25 @@ func TestProbesOfTheLinkPortThinOut(t *testing.T) {
 }
 
 func TestALongOutageSparesTheAPIServer(t *testing.T) {
-	start := time.Unix(1e9, 0)
-	sch, s := schedule{maxRetry: AgentMaxRetry}, situation{need: needLink}
-	var times []time.Duration
-	for now := start; now.Sub(start) < time.Hour; sch.attempted(now, s, false) {
-		if now = now.Add(sch.wait(now, s)); sch.mayUseAPIServer(now) {
-			times = append(times, now.Sub(start))
-			sch.apiServerFailed(now, s)
+	for _, c := range []struct {
+		situation
+		tries int
+		gap   time.Duration
+	}{
+		{situation{need: needLink}, 140, 50 * time.Second},
+		{situation{need: needLink, urgent: true, viaAPIServer: true}, 480, 13 * time.Second},
+	} {
+		start, sch := time.Unix(1e9, 0), schedule{maxRetry: AgentMaxRetry}
+		var times []time.Duration
+		for now := start; now.Sub(start) < time.Hour; sch.attempted(now, c.situation, false) {
+			if now = now.Add(sch.wait(now, c.situation)); sch.mayUseAPIServer(now) {
+				times = append(times, now.Sub(start))
+				sch.apiServerFailed(now, c.situation)
+			}
 		}
-	}
-	if len(times) > 140 || longestGap(times) > 50*time.Second {
-		t.Errorf("%d tries in an hour, at most %s apart", len(times), longestGap(times))
+		if len(times) > c.tries || longestGap(times) > c.gap {
+			t.Errorf("%+v: %d tries in an hour, at most %s apart", c.situation, len(times), longestGap(times))
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -20,7 +21,7 @@ const (
 )
 
 // Resolver looks up names for dials. A lookup outlives the dial that began it,
-// and a later dial uses its answer, so a slow nameserver only delays a link.
+// and a later dial uses its answer, so a slow or lost nameserver only delays a link.
 type Resolver struct {
 	// Lookup is net.DefaultResolver.LookupNetIP, or its like.
 	Lookup func(ctx context.Context, network, host string) ([]netip.Addr, error)
@@ -43,6 +44,10 @@ func (r *Resolver) resolve(ctx context.Context, name string) ([]netip.Addr, erro
 	case result := <-r.lookups.DoChan(name, func() (any, error) { return r.lookUp(context.WithoutCancel(ctx), name) }):
 		if cause = result.Err; cause == nil {
 			return result.Val.([]netip.Addr), nil
+		}
+		// The nameserver may stay out of reach for as long as streams wait for the link.
+		if failure, ok := errors.AsType[*net.DNSError](cause); earlier != nil && (!ok || !failure.IsNotFound) {
+			return earlier, nil
 		}
 	case <-enough:
 		return earlier, nil

@@ -38,6 +38,20 @@ func TestASlowNameserverOnlyDelaysADial(t *testing.T) {
 	})
 }
 
+func TestAnEarlierAnswerOutlastsItsNameserverButNotItsName(t *testing.T) {
+	var failure error
+	resolver := &Resolver{Lookup: func(context.Context, string, string) ([]netip.Addr, error) {
+		return []netip.Addr{netip.MustParseAddr("192.0.2.1")}, failure
+	}}
+	testkit.Must(resolver.resolve(t.Context(), "cloud.example"))
+	for _, gone := range []bool{false, true} {
+		failure = &net.DNSError{IsNotFound: gone}
+		if got, err := resolver.resolve(t.Context(), "cloud.example"); (len(got) == 0) != gone {
+			t.Errorf("with the name gone %t: got %v, %v", gone, got, err)
+		}
+	}
+}
+
 func TestANameIsDialledAtWhicheverAddressAnswers(t *testing.T) {
 	server := netip.MustParseAddrPort(serve(t, func(net.Conn) {}))
 	dialer := &Dialer{Resolver: &Resolver{Lookup: func(_ context.Context, _, host string) ([]netip.Addr, error) {

@@ -18,10 +18,10 @@ const (
 
 // failOver watches the stalled session of a member's agent, and ends it if
 // another agent of that member answers meanwhile. Callers keep one HTTP/2
-// connection for all their requests, and would else wait a minute on an agent
-// that is dead. If the whole site is cut off, the streams wait as a node's do.
+// connection for all their requests, and would else wait out the resume window
+// on a dead agent. If the whole site is cut off, the streams wait as a node's do.
 //
-// It does not block. The watch ends with the session, which a stall cannot outlast.
+// It does not block. The watch ends with the stall or the session.
 func (r *Registry) failOver(e *entry) {
 	session := e.session
 	r.mu.Lock()
@@ -43,6 +43,8 @@ func (r *Registry) failOver(e *entry) {
 func (r *Registry) outlived(silent id, session *link.Session) bool {
 	for due := probesToFailOver; session.State() != link.Connected; {
 		switch {
+		case session.Streams() == 0 && !session.Up():
+			return false // It can get none before it resumes.
 		case session.Streams() == 0:
 		case !r.anotherAnswers(silent):
 			due = probesAfterOutage
