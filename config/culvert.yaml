@@ -554,6 +554,34 @@ spec:
                   - "true"
       tolerations:
         - operator: Exists
+      # With NET_ADMIN, it loads the kernel's BBR module if it can. It also gives the agent its directory, as
+      # fsGroup does not apply to a hostPath. An older agent.imageTag does only that, but knows no other command.
+      initContainers:
+        - name: claim-state
+          image: "culvert.dev/culvert-agent:0.1.0"
+          imagePullPolicy: Never
+          args: [claim-state, --state-dir=/var/lib/culvert]
+          resources:
+            limits:
+              memory: 64Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            runAsGroup: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile:
+              type: RuntimeDefault
+            capabilities:
+              drop: [ALL]
+              add: [CHOWN, NET_ADMIN]
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/culvert
       containers:
         - name: agent
           image: "culvert.dev/culvert-agent:0.1.0"
@@ -711,6 +739,7 @@ spec:
             - "--iptables-backend=auto"
             - "--kubelet-port=10250"
             - "--link-port=10262"
+            - "--link-resume-window=60s"
             - "--loopback-port=10291"
             - "--max-connections-per-source=1024"
             - "--max-csrs-per-node=10"

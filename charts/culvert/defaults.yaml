@@ -67,6 +67,8 @@ agent:
   extraArgs: []
 link:
   viaAPIServer: auto
+  resumeWindow: 60s
+  loadBBR: true
 certificates:
   lifetime: 720h
   approval: auto

@@ -51,7 +51,7 @@ server:
     name: 10263 # the kubelet, by name
     http: 10264 # plain HTTP, by name
     proxy: 10293 # an HTTP proxy for callers with a token
-    # For /metrics, /healthz, /readyz, /links and /replica.
+    # For /metrics, /healthz, /readyz, /links, /member-links and /replica.
     metrics: 10265
     loopback: 10291 # kubectl culvert connect, on 127.0.0.1 only
     members: 10292 # only with members.enabled
@@ -136,6 +136,14 @@ link:
   # the link port. always: they never try the link port. never: they use only the link port, and lose the
   # right to go through the apiserver.
   viaAPIServer: auto
+  # How long open streams wait for the lost link of a node or a member cluster, from 1s to 1h, as in 90s or
+  # 15m. A bare number is seconds. Agents learn it from the server. Some callers give up sooner; see
+  # docs/outages.md.
+  resumeWindow: 60s
+  # Has an init container with NET_ADMIN load the kernel's BBR module, which keeps links fast on lossy lines;
+  # see docs/sites.md. Set it to false if a policy forbids that container. Links still use BBR where it is
+  # loaded.
+  loadBBR: true
 
 certificates:
   # How long certificates last, from 1m to 87600h. Units are h, m and s, or whole days, as in 30d.
@@ -161,7 +169,7 @@ monitoring:
 
 # By-address mode, which uses NAT rules on the server hosts; see docs/modes.md.
 intercept:
-  enabled: true # false: the server needs no privilege
+  enabled: true # false: the server's own container needs no privilege
   # nft or legacy, which are the two kinds of iptables, or native for nftables alone. auto takes the iptables
   # that the host's kubelet uses, or native if that or ipset does not work, and logs its choice. All work
   # beside kube-proxy in iptables or nftables mode. A change removes the old rules.

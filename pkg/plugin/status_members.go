@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"text/tabwriter"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"culvert.dev/culvert/pkg/internal/memberapi"
+	"culvert.dev/culvert/pkg/internal/statusapi"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
 	"culvert.dev/culvert/pkg/plugin/internal/terminal"
 )
 
@@ -23,6 +26,13 @@ type memberRow struct {
 	ClusterID         string `json:"clusterID,omitempty"`
 	// Reason says why it is not linked, or not healthy.
 	Reason string `json:"reason,omitempty"`
+	// Links has one entry for each linked agent.
+	Links []memberLink `json:"links,omitempty"`
+}
+
+type memberLink struct {
+	Replica string `json:"replica"`
+	statusapi.Congestion
 }
 
 // members returns none if the user asked for certain nodes.
@@ -34,10 +44,32 @@ func (v *statusView) members(ctx context.Context) (rows []memberRow) {
 	if err != nil {
 		terminal.Warn(v.ErrOut, "%v", err)
 	}
+	if len(all) == 0 {
+		return nil
+	}
+	links := v.memberLinks(ctx)
 	for _, member := range all {
-		rows = append(rows, describeMember(&member, v.unanswered))
+		r := describeMember(&member, v.unanswered)
+		r.Links = links[member.Name]
+		rows = append(rows, r)
 	}
 	return rows
+}
+
+// memberLinks takes the word of any one replica, since each knows of all links.
+// That none answers is no news: the nodes' table has said so, or the servers are older.
+func (v *statusView) memberLinks(ctx context.Context) map[string][]memberLink {
+	if v.unanswered {
+		return nil
+	}
+	replicas, _ := v.culvert.Replicas(ctx, install.MemberLinksPage)
+	links := map[string][]memberLink{}
+	if i := slices.IndexFunc(replicas, func(r *install.Replica) bool { return len(r.MemberLinks) > 0 }); i >= 0 {
+		for _, link := range replicas[i].MemberLinks {
+			links[link.Member] = append(links[link.Member], memberLink{terminal.Line(link.Replica), printableCongestion(link.Congestion)})
+		}
+	}
+	return links
 }
 
 // describeMember does not repeat a status that no server is there to keep true.

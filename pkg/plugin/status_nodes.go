@@ -40,6 +40,7 @@ type nodeRow struct {
 	LastReason        string    `json:"lastReason,omitempty"`
 	AgentVersion      string    `json:"agentVersion,omitempty"`
 	CertificateExpiry time.Time `json:"certificateExpiry,omitzero"`
+	statusapi.Congestion
 }
 
 // statusView is what the user asked "status" to show.
@@ -69,7 +70,9 @@ func (v *statusView) show(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return newStatusPrinter(v).list(rows, v.members(ctx))
+	members := v.members(ctx)
+	v.warnOfCongestion(rows, members)
+	return newStatusPrinter(v).list(rows, members)
 }
 
 func (v *statusView) nodes(ctx context.Context) ([]*corev1.Node, error) {
@@ -146,9 +149,9 @@ func describeNode(node *corev1.Node, edge nodeapi.EdgeSelector, links map[string
 		r.Link = linkUnknown
 	} else if link.Linked {
 		r.Link, r.Replica, r.LinkedSince = linkUp, terminal.Line(link.Replica), link.LastHandshake.UTC().Truncate(time.Second)
-		r.Via, r.PathMTU = terminal.Line(link.Via), link.PathMTU
+		r.Via, r.PathMTU, r.Congestion = terminal.Line(link.Via), link.PathMTU, printableCongestion(link.Congestion)
 	}
-	r.RoundTripMillis, r.Streams, r.BytesToNode, r.BytesFromNode = link.RoundTripMillis, link.Streams, link.BytesToNode, link.BytesFromNode
+	r.RoundTripMillis, r.Streams, r.BytesToNode, r.BytesFromNode = link.RoundTripMillis, link.Streams+link.WaitingStreams, link.BytesToNode, link.BytesFromNode
 	r.Reconnects, r.LastReason = max(link.Handshakes-1, 0), terminal.Line(link.LastReason)
 	r.AgentVersion, r.CertificateExpiry = terminal.Line(link.AgentVersion), link.CertificateExpiry
 	return r

@@ -1,6 +1,8 @@
 package plugin
 
 import (
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -38,6 +40,29 @@ func TestEachFormSaysWhichWayALinkGoes(t *testing.T) {
 		if got := strings.Join(strings.Fields(out.String()), " "); err != nil || !strings.Contains(got, c.want) {
 			t.Errorf("-o %q: got %q and %v, want %q", c.format, got, err, c.want)
 		}
+	}
+}
+
+func TestEndsWithoutBBRAreNamedBriefly(t *testing.T) {
+	warnings := func(nodes []nodeRow, members ...memberRow) string {
+		var out strings.Builder
+		(&statusView{IOStreams: genericiooptions.IOStreams{ErrOut: &out}}).warnOfCongestion(nodes, members)
+		return out.String()
+	}
+	olderAgent := shopWith(statusapi.Link{Congestion: statusapi.Congestion{ServerCongestion: "bbr"}})
+	if got := warnings(olderAgent); got != "" {
+		t.Errorf("of an agent that does not say: %s", got)
+	}
+	member := memberRow{Name: "depot", Links: []memberLink{{"cp", statusapi.Congestion{AgentCongestion: "cubic"}}}}
+	if got := warnings(olderAgent, member); !strings.Contains(got, "agent on member depot,") || strings.Contains(got, "server") {
+		t.Errorf("of a member: %s", got)
+	}
+	fleet := slices.Repeat(shopWith(statusapi.Link{Congestion: statusapi.Congestion{AgentCongestion: "cubic", ServerCongestion: "reno"}}), 1000)
+	for i := range fleet {
+		fleet[i].Name = fmt.Sprintf("shop-%03d", i)
+	}
+	if got := warnings(fleet); strings.Count(got, "\n") != 2 || !strings.Contains(got, "shop-002 and 997 more,") || !strings.Contains(got, "server on cp,") {
+		t.Errorf("of a fleet: %s", got)
 	}
 }
 

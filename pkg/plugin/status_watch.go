@@ -33,6 +33,9 @@ func (v *statusView) watch(ctx context.Context) error {
 		case err != nil:
 			v.warn(err)
 		default:
+			if poll == 1 {
+				v.warnOfCongestion(rows, nil)
+			}
 			if err := out.stream(changedRows(rows, shown)); err != nil {
 				return err
 			}

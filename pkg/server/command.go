@@ -34,6 +34,11 @@ func NewCommand() *cobra.Command {
 			_, err := fmt.Fprintln(command.OutOrStdout(), "No rule, chain or set of Culvert's remains on this host.")
 			return err
 		},
+	}, &cobra.Command{
+		Use:   "load-bbr",
+		Short: "Load the kernel's BBR module, if there is one",
+		Args:  cobra.NoArgs,
+		Run:   func(command *cobra.Command, _ []string) { daemon.LoadBBR(command.OutOrStdout()) },
 	})
 	return command
 }

@@ -5,12 +5,14 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/internal/protocol"
 	"culvert.dev/culvert/pkg/server/internal/links"
 	"culvert.dev/culvert/test/testkit"
 )
@@ -66,20 +68,64 @@ func (m *mutable) Write(b []byte) (int, error) {
 
 // linkByHand links node a's agent with no linkclient, so that nothing resumes its
 // session, and with heartbeats too rare for the replica to miss them.
-func (r *rig) linkByHand(at *replica) *mutable {
+func (r *rig) linkByHand(at *replica, previous *link.Session) (*mutable, *link.Session) {
 	socket, err := net.Dial("tcp", at.address.String())
 	testkit.Check(r, err)
 	r.Cleanup(func() { socket.Close() })
 	line := &mutable{Conn: socket}
 	conn := tls.Client(line, pki.ClientTLS(r.ca.Credentials(pki.Agent, "a", "uid-a"), "", ""))
-	session, err := link.Connect(r.Context(), conn, nil, nil, &link.Config{Heartbeat: 10 * time.Minute, OnStream: func(_ *link.Session, stream *link.Stream) {
+	session, err := link.Connect(r.Context(), conn, previous, nil, &link.Config{Heartbeat: 10 * time.Minute, OnStream: func(_ *link.Session, stream *link.Stream) {
 		stream.Confirm()
 		io.WriteString(stream, "a")
+		io.Copy(stream, stream)
 	}})
 	testkit.Check(r, err)
 	r.Cleanup(func() { session.Close(nil) })
 	r.await("the agent to link", func() bool { return at.held(links.Node("a")) != nil })
-	return line
+	return line, session
+}
+
+func TestBothEndsWaitForTheServersResumeWindow(t *testing.T) {
+	r := newRig(t)
+	at := r.startReplica("one", "--link-resume-window=3s")
+	line, session := r.linkByHand(at, nil)
+	path := r.open(at, "a", "a")
+
+	line.Close()
+	r.await("the stream to be shown as waiting", func() bool { return at.describeLinks()[0].WaitingStreams == 1 })
+	line, _ = r.linkByHand(at, session)
+	testkit.Check(t, echo(path))
+
+	line.Close()
+	_, err := io.ReadAll(path)
+	r.await("the agent to give up", func() bool { return session.Err() != nil })
+	for side, err := range map[string]error{"caller": err, "agent": session.Err()} {
+		if err == nil || !strings.Contains(err.Error(), "within 3s") {
+			t.Errorf("the %s got %v", side, err)
+		}
+	}
+}
+
+func TestAnAgentDoesNotWaitForAReplicaThatItHasLeft(t *testing.T) {
+	r := newRig(t)
+	stopping, other := r.startReplica("one", "--link-resume-window=1h"), r.startReplica("two")
+	front := testkit.Listen(t)
+	a := r.startAgent("a", r.ca.Credentials(pki.Agent, "a", "uid-a"), &replica{address: front.Addr().(*net.TCPAddr).AddrPort()})
+	near, far := testkit.Must(front.Accept()), testkit.Must(net.Dial("tcp", stopping.address.String()))
+	defer far.Close()
+	go io.Copy(near, far)
+	go io.Copy(far, near)
+	var left *link.Session
+	r.await("the link", func() bool {
+		left, _ = a.Linked()
+		return left != nil && stopping.held(links.Node("a")) != nil
+	})
+
+	a.target.Set(other)
+	testkit.Check(t, stopping.held(links.Node("a")).Session.Notify(protocol.Greeting{Draining: true}.Meta()))
+	r.await("the agent to move", func() bool { return other.held(links.Node("a")) != nil })
+	near.Close()
+	r.await("the old session to end", func() bool { return left.State() == link.Closed })
 }
 
 func TestACrashedAgentsStreamsEndWhenItsSuccessorLinksElsewhere(t *testing.T) {
@@ -93,7 +139,7 @@ func TestACrashedAgentsStreamsEndWhenItsSuccessorLinksElsewhere(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, "first", "second")
 			first, second := r.replicas[0], r.replicas[1]
-			line := r.linkByHand(first)
+			line, _ := r.linkByHand(first, nil)
 			path := r.open(first, "a", "a")
 
 			crash(r, line)

@@ -16,6 +16,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/pki/pkitest"
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/statusapi"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/door"
 	"culvert.dev/culvert/pkg/server/internal/links"
@@ -239,6 +240,20 @@ func TestAnAgentCannotResumeAnothersSession(t *testing.T) {
 	}
 	if connect("b", victim) == victim {
 		t.Error("another node resumed the session")
+	}
+}
+
+func TestEveryReplicaKnowsTheCongestionControlOfEachLink(t *testing.T) {
+	r := newRig(t, "one", "two")
+	holder := r.replicas[0]
+	agentsEnd, _ := r.linkAgent("a", holder).Linked()
+	r.linkMember("shop", "pod", holder)
+	want := statusapi.Congestion{AgentCongestion: agentsEnd.Congestion(), ServerCongestion: holder.held(links.Node("a")).Session.Congestion()}
+	for _, at := range r.replicas {
+		node, member := at.describeLinks()[0], at.describeMemberLinks()[0]
+		if node.Congestion != want || member != (statusapi.MemberLink{Member: "shop", Replica: "one", Congestion: want}) || node.AgentCongestion == "" {
+			t.Errorf("%s gives %+v and %+v, want %+v", at.nodeName, node, member, want)
+		}
 	}
 }
 

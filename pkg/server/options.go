@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/linkclient"
 	"culvert.dev/culvert/pkg/internal/nodeapi"
 	"culvert.dev/culvert/pkg/internal/pki"
@@ -52,6 +53,7 @@ type options struct {
 	readOnlyPort                                       uint16
 	serverAddresses                                    *daemon.List[transport.Address]
 	linkViaAPIServer                                   string
+	resumeWindow                                       time.Duration
 	kubeletPort                                        uint16
 	portsDir                                           string
 
@@ -100,7 +102,7 @@ func newOptions() *options {
 		name:            port{name: "name", purpose: "kubelet connections by name", number: 10263, allowed: ranges()},
 		http:            port{name: "http", purpose: "plain HTTP by name", number: 10264, allowed: ranges()},
 		proxyPort:       port{name: "proxy", purpose: "the HTTP proxy for callers with a token", number: 10293, allowed: ranges()},
-		metrics:         port{name: "metrics", purpose: "/metrics, /links, /replica, /healthz and /readyz", number: statusapi.DefaultMetricsPort, allowed: ranges()},
+		metrics:         port{name: "metrics", purpose: "/metrics, /links, /member-links, /replica, /healthz and /readyz", number: statusapi.DefaultMetricsPort, allowed: ranges()},
 		dns:             port{name: "dns", purpose: "DNS, over UDP and TCP", number: 10253, allowed: ranges()},
 		connect:         port{name: "connect", purpose: "HTTPConnect over mutual TLS", number: 8131, allowed: ranges()},
 		konnectivity:    port{name: "konnectivity", purpose: "stock konnectivity agents", number: 8132},
@@ -163,6 +165,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	o.stock.addFlags(flags)
 	flags.Var(o.serverAddresses, "server-address", "addresses for agents to dial, as host[:port] or a ws:// or wss:// URL (default: discovered)")
 	flags.StringVar(&o.linkViaAPIServer, "link-via-apiserver", pki.ViaAuto, "when agents link through the apiserver: auto (while the link port is out of reach), always or never")
+	flags.DurationVar(&o.resumeWindow, "link-resume-window", link.DefaultResumeWindow, "how long streams wait for an agent's lost link, from 1s to 1h")
 	flags.Uint16Var(&o.kubeletPort, "kubelet-port", 10250, "the kubelets' port")
 	flags.Uint16Var(&o.readOnlyPort, "kubelet-read-only-port", 0, "the kubelets' plain-HTTP port, to carry it whatever the ConfigMap lists")
 	flags.StringVar(&o.portsDir, "ports-dir", "", "where the ConfigMap that lists further ports is mounted")

@@ -29,6 +29,8 @@ func TestBadFlagsAreNamed(t *testing.T) {
 		"--link-port=70000":               `"--link-port" flag`,
 		"--link-port=0":                   "--link-port: 0 is too small",
 		"--certificate-lifetime=59s":      "--certificate-lifetime: 59s is under the minimum of 1m",
+		"--link-resume-window=61m":        "--link-resume-window: 1h1m0s is not from 1s to 1h",
+		"--link-resume-window=0":          "--link-resume-window: 0s is not from 1s to 1h",
 		"--approval=never":                `--approval: "never" is neither auto nor manual`,
 		"--max-pending=-1":                "--max-pending: -1 is too small",
 		"--approval=x --resync-period=0s": "nor manual\n--resync-period: 0s is too small",

@@ -1,7 +1,9 @@
 package server
 
 import (
+	"cmp"
 	"encoding/json"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -18,9 +20,10 @@ func (s *server) addPages(routes *http.ServeMux) {
 		writeJSON(w, s.describeReplica(host.inspect(r.Context(), s.cluster.Views.Get())))
 	}))
 	routes.Handle("GET /links", s.private(func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, s.describeLinks()) }))
+	routes.Handle("GET /member-links", s.private(func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, s.describeMemberLinks()) }))
 }
 
-func writeJSON[T statusapi.Replica | []statusapi.Link](w http.ResponseWriter, page T) {
+func writeJSON[T statusapi.Replica | []statusapi.Link | []statusapi.MemberLink](w http.ResponseWriter, page T) {
 	w.Header().Set("Content-Type", "application/json")
 	_ = json.NewEncoder(w).Encode(page) // It fails only if the caller has gone.
 }
@@ -50,6 +53,7 @@ func (s *server) describeLinks() []statusapi.Link {
 		entry := statusapi.Link{Node: node, History: s.links.History(node)}
 		for _, agent := range s.links.Locate(links.Node(node)) {
 			entry.Linked, entry.Replica, entry.Via, entry.PathMTU = true, agent.Replica, agent.Via, agent.PathMTU
+			entry.Congestion = agent.Congestion
 			if agent.Replica == "" {
 				entry.Replica, entry.Streams = s.nodeName, agent.Session.Streams()
 				entry.RoundTripMillis = float64(agent.Session.RTT().Microseconds()) / 1000
@@ -58,6 +62,19 @@ func (s *server) describeLinks() []statusapi.Link {
 		page = append(page, entry)
 	}
 	slices.SortFunc(page, func(a, b statusapi.Link) int { return strings.Compare(a.Node, b.Node) })
+	return page
+}
+
+func (s *server) describeMemberLinks() []statusapi.MemberLink {
+	page := []statusapi.MemberLink{}
+	if !s.membersEnabled {
+		return page
+	}
+	for _, member := range slices.Sorted(maps.Keys(s.members.All())) {
+		for _, agent := range s.links.Locate(links.Member(member)) {
+			page = append(page, statusapi.MemberLink{Member: member, Replica: cmp.Or(agent.Replica, s.nodeName), Congestion: agent.Congestion})
+		}
+	}
 	return page
 }
 

@@ -128,6 +128,7 @@ func (s *server) buildProxy() {
 		Budget:        s.budget,
 		Shares:        shares,
 		MaxStreams:    s.maxStreamsPerLink,
+		ResumeWindow:  s.resumeWindow,
 		ShutdownGrace: s.shutdownGrace,
 		Reporter:      s.reporter,
 	})

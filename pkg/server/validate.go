@@ -43,6 +43,7 @@ func (o *options) validate() (parsed, error) {
 		inFlag("dns-node-range", rangeErr),
 		inFlag("bind-address", bindErr),
 		require(slices.Contains([]string{pki.ViaAuto, pki.ViaAlways, pki.ViaNever}, o.linkViaAPIServer), "link-via-apiserver", "%q is not auto, always or never", o.linkViaAPIServer),
+		require(o.resumeWindow >= time.Second && o.resumeWindow <= link.MaxResumeWindow, "link-resume-window", "%s is not from 1s to 1h", o.resumeWindow),
 		require(o.approval == "auto" || o.approval == "manual", "approval", "%q is neither auto nor manual", o.approval),
 		require(o.lifetime >= time.Minute, "certificate-lifetime", "%s is under the minimum of 1m", o.lifetime),
 		require(o.shutdownGrace >= 0, "shutdown-grace", "%s is negative", o.shutdownGrace),

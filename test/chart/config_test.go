@@ -110,6 +110,7 @@ func TestProgramsKnowEveryFlagTheyAreGiven(t *testing.T) {
 	}{
 		{"culvert-server", full.container(t, "culvert-server").Args},
 		{"culvert-server", deployed.container(t, "culvert-server").Args},
+		{"culvert-server", render(t, "intercept: {enabled: false}").pod(t, "culvert-server").InitContainers[0].Args},
 		{"culvert-server", renderHub(t).container(t, "culvert-server").Args},
 		{"culvert-agent", renderMember(t).container(t, "culvert-member").Args},
 		{"culvert-agent", full.container(t, "culvert-agent").Args},

@@ -74,13 +74,34 @@ func TestAgentIsUnprivileged(t *testing.T) {
 	for _, mount := range pod.Containers[0].VolumeMounts {
 		want(t, mount.Name+" is read-only", mount.ReadOnly, mount.Name != "state")
 	}
-	want(t, "init containers", len(pod.InitContainers), 0)
+}
+
+func TestOnlyAnInitContainerGetsPrivilegesForBBR(t *testing.T) {
+	const off, plain = "link: {loadBBR: false}\n", "intercept: {enabled: false}\n"
+	for _, tc := range []struct {
+		values, workload string
+		capabilities     []corev1.Capability // none: no init container
+	}{
+		{"", "culvert-agent", []corev1.Capability{"CHOWN", "NET_ADMIN"}},
+		{off, "culvert-agent", nil},
+		{off + "agent: {stateHostPath: /var/lib/culvert}", "culvert-agent", []corev1.Capability{"CHOWN"}},
+		{"", "culvert-server", nil},
+		{plain, "culvert-server", []corev1.Capability{"NET_ADMIN"}},
+		{plain + off, "culvert-server", nil},
+		{deployment, "culvert-server", nil},
+	} {
+		inits := render(t, tc.values).pod(t, tc.workload).InitContainers
+		want(t, tc.workload+"'s init containers with "+tc.values, len(inits), min(len(tc.capabilities), 1))
+		for _, container := range inits {
+			wantConfined(t, container, tc.capabilities...)
+		}
+	}
 }
 
 func TestAgentStaysUnprivilegedWithStateOnTheHost(t *testing.T) {
 	pod := render(t, "agent: {stateHostPath: /var/lib/culvert-agent}").pod(t, "culvert-agent")
 	wantConfined(t, pod.Containers[0])
-	wantConfined(t, pod.InitContainers[0], "CHOWN")
+	wantConfined(t, pod.InitContainers[0], "CHOWN", "NET_ADMIN")
 	want(t, "host paths", hostPaths(pod), []string{"/var/lib/culvert-agent", "/etc/resolv.conf", "/etc/hosts"})
 }
 
@@ -132,7 +153,7 @@ func TestChangesThatRestartNoPod(t *testing.T) {
 	want(t, "agent after a change of ports", ports.pod(t, "culvert-agent"), before.pod(t, "culvert-agent"))
 	want(t, "Services after a change of ports", all[*corev1.Service](ports), all[*corev1.Service](before))
 
-	cloud := render(t, "{server: {address: example.com}, certificates: {revokedNodes: [a], lifetime: 1h}}")
+	cloud := render(t, "{server: {address: example.com}, certificates: {revokedNodes: [a], lifetime: 1h}, link: {resumeWindow: 1h}}")
 	want(t, "agent after a change in the cloud", cloud.pod(t, "culvert-agent"), before.pod(t, "culvert-agent"))
 }
 

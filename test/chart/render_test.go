@@ -62,6 +62,7 @@ agent:
   maxUnavailable: 500
   extraArgs: [--profiling=true]
 certificates: {lifetime: 1m, approval: manual, caSecret: my-ca, revokedNodes: [edge-1, edge-2]}
+link: {resumeWindow: 20m}
 intercept: {backend: legacy}
 dns: {clusterIP: 10.96.0.53, answer: [192.0.2.1, "2001:db8::2"], upstream: ["192.0.2.2:5353"], clusterDomain: k8s.example, yurtTunnelNodes: true}
 egress: {enabled: true, tlsSecret: connect, clients: [one, "system:two"]}

@@ -42,7 +42,10 @@ func TestValuesAsTypedEqualCleanOnes(t *testing.T) {
 		`{edgeSelector: " a=b ", image: {registry: "example.com ", tag: " v2"}}`:                         `{edgeSelector: a=b, image: {registry: example.com, tag: v2}}`,
 		`server: {nodeSelector: {k8s.io/cloud: true}, podAnnotations: {size: 10000000}}`:                 `server: {nodeSelector: {k8s.io/cloud: "true"}, podAnnotations: {size: "10000000"}}`,
 		`{server: {nodeSelector: {k8s.io/cloud: }}, link: {viaAPIServer: off}}`:                          `{server: {nodeSelector: {k8s.io/cloud: ""}}, link: {viaAPIServer: never}}`,
-		`certificates: {lifetime: 7d}`: `certificates: {lifetime: 168h}`,
+		`link: {resumeWindow: 3600}`:                `link: {resumeWindow: 3600s}`,
+		`link: {resumeWindow: " 5 Min 30 seconds"}`: `link: {resumeWindow: 5m30s}`,
+		`link: {resumeWindow: ""}`:                  "",
+		`certificates: {lifetime: 7d}`:              `certificates: {lifetime: 168h}`,
 	} {
 		wantSame(t, chartDir, typed, clean)
 	}

@@ -84,6 +84,11 @@ func TestBadValuesAreRefusedWithNameAndCause(t *testing.T) {
 		{"dns.nodeRange", `247.0.0.0`, "not a CIDR"},
 		{"dns.nodeRange", `[247.0.0.0/8, "fd00::/64", 246.0.0.0/8]`, "at most one range of each family"},
 		{"link.viaAPIServer", `sometimes`, "always"},
+		{"link.resumeWindow", `61 min`, "not from 1s to 1h"},
+		{"link.resumeWindow", `0`, "not from 1s to 1h"},
+		{"link.resumeWindow", `500ms`, "not from 1s to 1h"},
+		{"link.resumeWindow", `-5`, "not a duration"},
+		{"link.resumeWindow", `1 month`, "not a duration"},
 		{"dns.upstream", `"dns.example.com:53"`, "IP:port"},
 		{"ports.http", `[9100, 65536]`, `"65536" is not a port`},
 		{"ports.https", `[0]`, `"0" is not a port`},
@@ -124,7 +129,7 @@ func TestValuesReachTheFlags(t *testing.T) {
 			`--connect-port=20008|--connect-tls-dir=/etc/culvert/connect|--connect-clients=one,system:two|`+
 			`--konnectivity-port=20009|--konnectivity-tls-dir=/etc/culvert/konnectivity|--konnectivity-service-account=edge/stock|`+
 			`--konnectivity-audience=tunnel|--yurt-tunnel-nodes=true|--kubelet-read-only-port=11255|`+
-			`--handshake-timeout=5s|--max-pending=2000000|--max-pending-per-source=100|--max-streams-per-link=200|`+
+			`--link-resume-window=20m|--handshake-timeout=5s|--max-pending=2000000|--max-pending-per-source=100|--max-streams-per-link=200|`+
 			`--max-header-bytes=1048576|--max-csrs-per-node=3|--max-handshake-rate=50|--tls-ports-from=21000`, "|")))
 	want(t, "agent", flags(r.container(t, "culvert-agent").Args), flags(strings.Fields(`
 		--node-name=$(NODE_NAME) --node-addresses=$(NODE_ADDRESSES) --namespace=culvert-system
@@ -193,14 +198,14 @@ func TestOtherStringsRefuseHostileText(t *testing.T) {
 		certificates.revokedNodes dns.clusterIP dns.answer dns.upstream dns.clusterDomain ports.http
 		dns.aliases intercept.ports intercept.exclude
 		egress.tlsSecret egress.clients konnectivity.tlsSecret konnectivity.serviceAccount konnectivity.audience
-		ports.existingConfigMap allowedSources.default limits.handshakeTimeout server.kind ports.kubelet dns.enabled`) {
+		ports.existingConfigMap allowedSources.default limits.handshakeTimeout link.resumeWindow server.kind ports.kubelet dns.enabled`) {
 		t.Run(name, func(t *testing.T) { wantRefused(t, setting(name, quoted(t, hostile)), name, "is not") })
 	}
 }
 
 func TestValuesInTheDocsRender(t *testing.T) {
 	example := regexp.MustCompile("(?s)```yaml\n *# values.yaml\n(.*?) *```")
-	for _, page := range []string{"install.md", "sites.md", "modes.md", "scrapers.md", "egress.md", "migrating.md", "security.md"} {
+	for _, page := range []string{"install.md", "sites.md", "modes.md", "scrapers.md", "egress.md", "migrating.md", "security.md", "outages.md"} {
 		text, err := os.ReadFile(root + "/docs/" + page)
 		testkit.Check(t, err)
 		examples := example.FindAllStringSubmatch(string(text), -1)

@@ -218,10 +218,11 @@ func (w workbench) upload(t *testing.T, s sample, environment ...string) fileCop
 	return fileCopy{startActivity(t, "the copy to the pod", cmd), result}
 }
 
-func (w workbench) download(t *testing.T, s sample) fileCopy {
+func (w workbench) download(t *testing.T, s sample, environment ...string) fileCopy {
 	t.Helper()
 	result := sample{s.path + "-down", s.sum}
 	cmd := cluster.Kubectl(t.Context(), "cp", w.inPod(s), result.path)
+	cmd.Env = append(cmd.Env, environment...)
 	return fileCopy{startActivity(t, "the copy from the pod", cmd), result}
 }
 

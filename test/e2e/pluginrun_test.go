@@ -139,6 +139,7 @@ func awaitCheckBeside(t *testing.T, unsettled string, faults ...plantedFault) (r
 
 type statusRow struct {
 	Name, Route, Link, Replica, Via, LastReason, AgentVersion string
+	AgentCongestion, ServerCongestion                         string
 	RoundTripMillis                                           float64
 	PathMTU, Streams, Reconnects, BytesToNode, BytesFromNode  int
 	CertificateExpiry                                         time.Time

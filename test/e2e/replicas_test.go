@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -14,8 +15,14 @@ import (
 
 func TestReplicas(t *testing.T) {
 	begin(t)
+	// The lab gives cubic only to default routes, and the real host's own default may be BBR.
+	for from, to := range map[string]string{lab.Cloud1: lab.Cloud2, lab.Cloud2: lab.Cloud1} {
+		route := fmt.Sprint(cluster.Host(to).IPv4(), " dev eth0")
+		configure(t, cluster.Host(from), "route add "+route+" congctl cubic", "route delete "+route)
+	}
 	threeReplicas(t)
 	t.Run("an agent that reaches one replica answers from every host", testForwarding)
+	t.Run("links use BBR where they may", testBBR)
 	t.Run("a replica's pages need a token", testPagesNeedAToken)
 	t.Run("an agent that resumes at another replica keeps its streams", testResumingElsewhere)
 	t.Run("a replica is killed", testKilledReplica)
@@ -42,6 +49,43 @@ func testForwarding(t *testing.T) {
 		}
 	}
 	reach(t, lab.EdgeA)
+}
+
+// sendsWith returns nil if a host has connections that match a filter of ss(8), and all use that congestion control.
+func sendsWith(t *testing.T, host, match, congestion string) error {
+	table, err := cluster.Host(host).Run(t.Context(), "ss", "-HOtin", "state", "established", match)
+	if err == nil && strings.Count(table, " "+congestion+" ") != len(strings.Split(strings.TrimSpace(table), "\n")) {
+		return fmt.Errorf("want %s on %s for %q, which has:\n%s", congestion, host, match, table)
+	}
+	return err
+}
+
+func testBBR(t *testing.T) {
+	const node, holder = lab.EdgeA, lab.Cloud2
+	dialled, accepted := fmt.Sprint("dport = :", linkPort), fmt.Sprint("sport = :", linkPort)
+	gatherAgents(t, holder)
+	confine(t, holder, node)
+	for _, host := range []string{node, holder, lab.Cloud1} {
+		eventually(t, "BBR on "+host, func() error { return sendsWith(t, host, dialled+" or "+accepted, "bbr") })
+	}
+	if said := runPlugin(t, "status"); strings.Contains(said, "BBR") {
+		t.Error("status warns of links that use BBR")
+	}
+
+	// A locked route refuses BBR to a socket, as a kernel without it does.
+	for _, name := range []string{node, holder} {
+		route := strings.TrimSpace(shell(t, name, "ip -4 route show default"))
+		configure(t, cluster.Host(name), "route replace "+strings.Replace(route, "congctl", "congctl lock", 1), "route replace "+route)
+	}
+	replacePod(t, agent, node)
+	awaitPod(t, agent, node, lab.PodReady)
+	awaitAllAt(t, holder)
+	check(t, sendsWith(t, node, dialled, "cubic"))
+	eventually(t, "exec", func() error { return tryExec(t, node) })
+	check(t, contains(runPlugin(t, "status"), "no BBR at the agent on "+node+",", "no BBR at the server on "+holder+","))
+	if row := statusRows(t)[node]; row.AgentCongestion != "cubic" || row.ServerCongestion != "cubic" {
+		t.Errorf("status gives %+v", row)
+	}
 }
 
 func testResumingElsewhere(t *testing.T) {

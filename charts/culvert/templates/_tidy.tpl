@@ -26,6 +26,8 @@ values.yaml. So the defaults, and with them the types, come from a copy.
   {{- if eq $name "link.viaAPIServer" }}
     {{- /* YAML reads off and on as booleans. */}}
     {{- $value = get (dict "false" "never" "true" "auto") (toString $value) | default $value }}
+  {{- else if eq $name "link.resumeWindow" }}
+    {{- $value = include "culvert.tidyDuration" $value | default $default }}
   {{- end }}
   {{- if has $key (list "resources" "extraArgs" "extraEnv" "tolerations") }}
     {{- /* Passed on as they are. */}}
@@ -66,6 +68,17 @@ values.yaml. So the defaults, and with them the types, come from a copy.
 {{- $text := toString . | trim }}
 {{- range regexFindAll `(?i)\b(?:wss?|https)://` $text -1 }}
   {{- $text = replace . (lower .) $text }}
+{{- end }}
+{{- $text }}
+{{- end }}
+
+{{/* Turns 90, "15 min" or "1 Hour" into what Go reads. Anything else is left for validation to refuse. */}}
+{{- define "culvert.tidyDuration" -}}
+{{- $text := toString . | trim }}
+{{- if regexMatch `^[0-9]+$` $text }}
+  {{- $text = print $text "s" }}
+{{- else if regexMatch `(?i)^(?:[0-9.]+ *(?:h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) *)+$` $text }}
+  {{- $text = regexReplaceAll ` *([hms])[a-z]* *` (lower $text) "${1}" }}
 {{- end }}
 {{- $text }}
 {{- end }}

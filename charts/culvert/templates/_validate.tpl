@@ -16,7 +16,7 @@
 {{/* Takes (name, value, least seconds, most hours). */}}
 {{- define "culvert.checkDuration" -}}
 {{- $value := index . 1 }}
-{{- include "culvert.check" (list (first .) $value `(?:[0-9]+(?:\.[0-9]+)?(?:h|m|s|ms))+` "a duration in h, m or s, such as 720h or 90s") }}
+{{- include "culvert.check" (list (first .) $value `(?:[0-9]+(?:\.[0-9]+)?(?:h|m|s|ms))+` "a duration in h, m or s, such as 1h or 90s") }}
 {{- $start := toDate "2006" "2000" }}
 {{- $seconds := sub (dateModify $value $start | unixEpoch) (unixEpoch $start) }}
 {{- if or (lt $seconds (index . 2)) (gt $seconds (mul (last .) 3600)) }}
@@ -80,6 +80,7 @@
   {{- include "culvert.check" (list "agent.maxUnavailable" (toString .agent.maxUnavailable | default "0") `[1-9][0-9]*|(?:100|[1-9][0-9]?)%` "a positive number or a percentage from 1% to 100%") }}
   {{- /* The directory is given to the agent's user, so /var/lib by mistake would do harm. */}}
   {{- include "culvert.check" (list "agent.stateHostPath" .agent.stateHostPath `(?:/\w[-\w.]*)*/[-\w.]*culvert[-\w.]*(?:/\w[-\w.]*)*/?` "an absolute path with \"culvert\" in it, such as /var/lib/culvert-agent; the agent becomes the directory's owner") }}
+  {{- include "culvert.checkDuration" (list "link.resumeWindow" .link.resumeWindow 1 1) }}
   {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60 87600) }}
   {{- include "culvert.check" (list "certificates.caSecret" .certificates.caSecret $object "a Secret's name") }}
   {{- include "culvert.checkEach" (list "certificates.revokedNodes" .certificates.revokedNodes $object "a Node's name") }}

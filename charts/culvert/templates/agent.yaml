@@ -49,8 +49,9 @@ spec:
               {{- include "culvert.agentNodes" . | nindent 14 }}
       tolerations:
         {{- toYaml $agent.tolerations | nindent 8 }}
-      {{- if $agent.stateHostPath }}
-      # The kubelet makes the directory for root, and fsGroup does not apply to a hostPath.
+      {{- if or $agent.stateHostPath .Values.link.loadBBR }}
+      # With NET_ADMIN, it loads the kernel's BBR module if it can. It also gives the agent its directory, as
+      # fsGroup does not apply to a hostPath. An older agent.imageTag does only that, but knows no other command.
       initContainers:
         - name: claim-state
           image: {{ quote $image }}
@@ -59,7 +60,7 @@ spec:
           resources:
             {{- toYaml $agent.resources | nindent 12 }}
           securityContext:
-            {{- include "culvert.securityContext" (list "CHOWN") | nindent 12 }}
+            {{- include "culvert.securityContext" (.Values.link.loadBBR | ternary (list "CHOWN" "NET_ADMIN") (list "CHOWN")) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - name: state

@@ -2,6 +2,7 @@
 {{- $server := .Values.server }}
 {{- $onHost := eq $server.kind "DaemonSet" }}
 {{- $intercepts := include "culvert.intercepts" . | empty | not }}
+{{- $image := printf "%s/culvert-server:%s" (trimSuffix "/" .Values.image.registry) (.Values.image.tag | default .Chart.AppVersion) }}
 
 {{- $capabilities := $intercepts | ternary (list "NET_ADMIN" "NET_RAW") list }}
 {{- $listeners := include "culvert.listeners" . | fromJson }}
@@ -20,6 +21,7 @@
   "namespace" .Release.Namespace
   "server-address" $server.address
   "link-via-apiserver" (without (list .Values.link.viaAPIServer) "auto")
+  "link-resume-window" .Values.link.resumeWindow
   "tls-ports-from" $server.listen.tlsFrom
   "kubelet-port" .Values.ports.kubelet
   "kubelet-read-only-port" (.Values.ports.kubeletReadOnly | default "")
@@ -131,9 +133,21 @@ spec:
       tolerations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- /* A server that intercepts loads BBR itself, and a Deployment's pod must stay unprivileged. */}}
+      {{- if and .Values.link.loadBBR $onHost (not $intercepts) }}
+      initContainers:
+        - name: load-bbr
+          image: {{ quote $image }}
+          imagePullPolicy: {{ include "culvert.pullPolicy" . }}
+          args: [load-bbr]
+          resources:
+            {{- toYaml $server.resources | nindent 12 }}
+          securityContext:
+            {{- include "culvert.securityContext" (list "NET_ADMIN") | nindent 12 }}
+      {{- end }}
       containers:
         - name: server
-          image: {{ printf "%s/culvert-server:%s" (trimSuffix "/" .Values.image.registry) (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ quote $image }}
           imagePullPolicy: {{ include "culvert.pullPolicy" . }}
           args:
             - "--node-name=$(NODE_NAME)"

@@ -13,7 +13,7 @@ const (
 	DefaultLoopbackPort = 10291
 )
 
-// TokenHeader carries a token to /links and /replica through the apiserver, which keeps Authorization to itself.
+// TokenHeader carries a token to these pages through the apiserver, which keeps Authorization to itself.
 const TokenHeader = "X-Culvert-Token"
 
 // Link is one entry of a server's /links, which lists every edge node.
@@ -32,8 +32,25 @@ type Link struct {
 	// PathMTU is set when the path silently drops packets larger than this, so
 	// that the link had to shrink its own.
 	PathMTU int `json:"pathMTU,omitempty"`
+	Congestion
 
 	History
+}
+
+// MemberLink is one entry of a server's /member-links, which lists every linked agent of a member cluster.
+type MemberLink struct {
+	Member  string `json:"member"`
+	Replica string `json:"replica"`
+	Congestion
+}
+
+// Congestion names the TCP congestion control that each end of a link sends with.
+// Older releases do not say.
+type Congestion struct {
+	AgentCongestion string `json:"agentCongestion,omitempty"`
+	// ServerCongestion is left out for a link through the apiserver, since there
+	// it is not the server that sends on the site's line.
+	ServerCongestion string `json:"serverCongestion,omitempty"`
 }
 
 // The ways that a link can go.
@@ -52,6 +69,8 @@ type History struct {
 	CertificateExpiry time.Time `json:"certificateExpiry,omitzero"`
 	BytesToNode       int64     `json:"bytesToNode,omitempty"`
 	BytesFromNode     int64     `json:"bytesFromNode,omitempty"`
+	// WaitingStreams are open streams that wait for a lost link to return.
+	WaitingStreams int `json:"waitingStreams,omitempty"`
 	// LastReason says why the previous connection ended, at LastLoss.
 	LastReason string    `json:"lastReason,omitempty"`
 	LastLoss   time.Time `json:"lastLoss,omitzero"`

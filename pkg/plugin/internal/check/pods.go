@@ -59,6 +59,9 @@ func (f *facts) whyRefused(workload string) (cause, fix string) {
 	case strings.Contains(refusal, "PodSecurity"):
 		return "Pod Security refuses the pod, which needs the host's network",
 			terminal.Command("kubectl", "label", "--overwrite", "namespace", f.culvert.Namespace, "pod-security.kubernetes.io/enforce=privileged")
+	case workload == install.AgentName && containsAny(refusal, "NET_ADMIN", "claim-state"):
+		return "a policy refuses the init container that loads BBR: " + refusal,
+			"set the chart's link.loadBBR to false, or exempt namespace " + f.culvert.Namespace + " from that policy"
 	case refusal != "":
 		return "the apiserver refuses the pod: " + refusal, "exempt namespace " + f.culvert.Namespace + " from the policy or webhook that it names"
 	}

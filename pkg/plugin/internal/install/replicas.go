@@ -30,9 +30,10 @@ const (
 type Replica struct {
 	Pod *corev1.Pod
 	// Err is why it gave no answer.
-	Err   error
-	State statusapi.Replica
-	Links []statusapi.Link
+	Err         error
+	State       statusapi.Replica
+	Links       []statusapi.Link
+	MemberLinks []statusapi.MemberLink
 }
 
 // Node names the replica's host.
@@ -46,6 +47,8 @@ const (
 	// StatePage has the replica look at its host, so it is not for polling.
 	StatePage Pages = 1 << iota
 	LinksPage
+	// MemberLinksPage is missing from older releases.
+	MemberLinksPage
 )
 
 // Replicas asks each of the server's pods that is neither stopping nor replaced.
@@ -70,6 +73,9 @@ func (i *Installation) Replicas(ctx context.Context, pages Pages) ([]*Replica, e
 			}
 			if replica.Err == nil && pages&LinksPage != 0 {
 				replica.Links, replica.Err = readPage[[]statusapi.Link](ctx, i, pod, "links")
+			}
+			if replica.Err == nil && pages&MemberLinksPage != 0 {
+				replica.MemberLinks, replica.Err = readPage[[]statusapi.MemberLink](ctx, i, pod, "member-links")
 			}
 			return nil
 		})
@@ -159,7 +165,7 @@ func MergeLinks(replicas []*Replica) map[string]statusapi.Link {
 			// Prefer the replica that holds the link, which alone knows the figures.
 			if link.Linked && (!sum.Linked || link.Replica == replica.Node()) {
 				sum.Linked, sum.Replica, sum.RoundTripMillis, sum.Streams = true, link.Replica, link.RoundTripMillis, link.Streams
-				sum.Via, sum.PathMTU = link.Via, link.PathMTU
+				sum.Via, sum.PathMTU, sum.Congestion = link.Via, link.PathMTU, link.Congestion
 			}
 			addHistory(&sum.History, link.History)
 			merged[link.Node] = sum
@@ -170,6 +176,7 @@ func MergeLinks(replicas []*Replica) map[string]statusapi.Link {
 
 func addHistory(sum *statusapi.History, more statusapi.History) {
 	sum.Handshakes += more.Handshakes
+	sum.WaitingStreams += more.WaitingStreams
 	sum.BytesToNode += more.BytesToNode
 	sum.BytesFromNode += more.BytesFromNode
 	if more.LastHandshake.After(sum.LastHandshake) {

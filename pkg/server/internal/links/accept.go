@@ -102,9 +102,6 @@ func (r *Registry) handshake(ctx context.Context, conn net.Conn, e *entry, greet
 	}
 	previous := &entry{}
 	e.session, err = link.Accept(ctx, conn, func(hello link.Meta) (_ *link.Session, why *link.Error) {
-		if e.chain != nil {
-			e.way = wayIn(hello)
-		}
 		e.id.instance, why = instanceIn(hello, e.id.Role)
 		// A replica's certificate need not hold a UID.
 		if held := r.get(e.id); held != nil && (held.identity.NodeUID == e.identity.NodeUID || e.id.Role == pki.Server) {
@@ -114,6 +111,9 @@ func (r *Registry) handshake(ctx context.Context, conn net.Conn, e *entry, greet
 	}, greeting.Meta(), r.config(e))
 	if err != nil {
 		return "", fmt.Errorf("starting the %s's link: %w", e.noun(), err)
+	}
+	if e.chain != nil {
+		e.way = wayOf(e.session)
 	}
 	if e.since = time.Now(); e.session != previous.session {
 		return "linked", nil
@@ -125,7 +125,7 @@ func (r *Registry) handshake(ctx context.Context, conn net.Conn, e *entry, greet
 // config returns the settings of e's session. Only a replica may open streams:
 // an agent opens nothing toward the cloud.
 func (r *Registry) config(e *entry) *link.Config {
-	config := link.Config{Budget: r.options.Budget, MaxStreams: r.options.MaxStreams}
+	config := link.Config{Budget: r.options.Budget, MaxStreams: r.options.MaxStreams, ResumeWindow: r.options.ResumeWindow}
 	switch e.id.Role {
 	case pki.Server:
 		config = replicaConfig(r.options.Budget)

@@ -29,7 +29,9 @@ func (r *Registry) History(node string) (seen statusapi.History) {
 	}
 	r.mu.RUnlock()
 	if e != nil {
-		addTraffic(&seen, e.session)
+		if addTraffic(&seen, e.session); !e.session.Up() {
+			seen.WaitingStreams = e.session.Streams()
+		}
 	}
 	return seen
 }

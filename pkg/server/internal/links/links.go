@@ -53,6 +53,8 @@ type Options struct {
 	Shares *Shares
 	// MaxStreams bounds the streams of one agent's link.
 	MaxStreams int
+	// ResumeWindow is how long an agent's streams wait for its lost link.
+	ResumeWindow time.Duration
 	// ShutdownGrace is how long a stopping replica goes on serving.
 	ShutdownGrace time.Duration
 	Reporter      *report.Reporter

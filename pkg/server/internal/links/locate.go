@@ -39,17 +39,19 @@ type Location struct {
 	id id
 }
 
-// Way is how a link reaches the servers, in its agent's own word. A stock konnectivity agent has none.
+// Way is how a link reaches the servers, mostly in its agent's own word. A stock konnectivity agent has none.
 type Way struct {
 	Via     string `json:"via,omitempty"`
 	PathMTU int    `json:"pathMTU,omitempty"`
+	statusapi.Congestion
 }
 
-func wayIn(hello link.Meta) Way {
-	way := Way{Via: statusapi.ViaLinkPort}
-	if hello[protocol.ViaKey] == statusapi.ViaAPIServer {
-		way.Via = statusapi.ViaAPIServer
+func wayOf(session *link.Session) Way {
+	hello, way := session.PeerMeta(), Way{Via: statusapi.ViaAPIServer}
+	if hello[protocol.ViaKey] != statusapi.ViaAPIServer {
+		way.Via, way.ServerCongestion = statusapi.ViaLinkPort, session.Congestion()
 	}
+	way.AgentCongestion = shortWord(hello[protocol.CongestionKey])
 	if mtu, err := strconv.ParseUint(hello[protocol.MTUKey], 10, 16); err == nil {
 		way.PathMTU = int(mtu)
 	}
