@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"net/netip"
 
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/agent/internal/node"
 	"culvert.dev/culvert/pkg/agent/internal/serverinfo"
+	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/ports"
 	"culvert.dev/culvert/pkg/internal/transport"
@@ -44,8 +44,14 @@ type Node struct {
 	// The address there is tried first.
 	APIServerDir string
 	// Client, unless nil, makes the agent's requests, so that many can share one.
-	Client kubernetes.Interface
+	Client *Client
 }
+
+// Client makes an agent's requests to the apiserver.
+type Client = kube.Client
+
+// NewClient returns a client for agents to share.
+func NewClient(config *rest.Config) (*Client, error) { return kube.NewClient(config) }
 
 // ForNode returns the options of a node's agent, which gets its certificate and
 // the servers' addresses from the apiserver. It calls no API.
@@ -63,19 +69,19 @@ func ForNode(ctx context.Context, n Node) (Options, error) {
 		kubeletOnly, _ := ports.Parse(nil, defaultKubeletPort) // An empty list has no bad entry.
 		n.Ports = func() ports.Set { return kubeletOnly }
 	}
-	holder, err := pki.NewHolder(ctx, pki.HolderOptions{Client: n.Client, Role: pki.Agent, Name: n.Name, Dir: n.StateDir})
+	holder, err := pki.NewHolder(ctx, pki.HolderOptions{Client: n.Client.CSRs(), Role: pki.Agent, Name: n.Name, Dir: n.StateDir})
 	if err != nil {
 		return Options{}, fmt.Errorf("--state-dir: %w", err)
 	}
 	klog.FromContext(ctx).Info("Starting", "version", version.String(), "node", n.Name, "apiServer", apiServer.LinkAddresses()[0].HostPort())
 
-	info := serverinfo.FromConfigMap(ctx, n.Client.CoreV1().ConfigMaps(n.Namespace), n.StateDir)
+	info := serverinfo.FromConfigMap(ctx, n.Client.ConfigMaps(n.Namespace), n.StateDir)
 	local := &node.Dialer{Name: n.Name, Addresses: n.Addresses, Ports: n.Ports, HowToList: n.HowToList}
 	return Options{
 		Identity:  holder,
 		Addresses: func() ([]transport.Address, error) { return info.NodeAddresses(n.Servers, apiServer.LinkAddresses) },
 		Dialer:    apiServer.Dialer,
 		Dial:      local.Dial,
-		tasks:     []task{newCredentials(info, holder), node.NewOutageReporter(n.Client.CoreV1(), n.Name)},
+		tasks:     []task{newCredentials(info, holder), node.NewOutageReporter(n.Client, n.Name)},
 	}, nil
 }

@@ -10,8 +10,10 @@ import (
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/linkclient"
 	"culvert.dev/culvert/pkg/internal/memberapi"
+	"culvert.dev/culvert/pkg/internal/memberapi/memberclient"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/server/internal/hub"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 // dependencies are what a server gets from the apiserver. Tests put fakes in their place.
@@ -23,7 +25,7 @@ type dependencies struct {
 
 	memberClusters interface {
 		hub.Clusters
-		kube.Lister[*memberapi.MemberClusterList]
+		mirror.Lister[*memberapi.MemberClusterList]
 	}
 	joinRecords hub.Records
 }
@@ -54,12 +56,13 @@ func (o *options) newDependencies(ctx context.Context) (d dependencies, err erro
 			return d, fmt.Errorf("making the API client: %w", err)
 		}
 	}
-	if d.memberClusters, err = memberapi.NewClient(limited(200)); err != nil {
+	if d.memberClusters, err = memberclient.New(limited(200)); err != nil {
 		return d, err
 	}
-	if d.joinRecords, err = memberapi.NewRecordClient(limited(200)); err != nil {
+	if d.joinRecords, err = memberclient.ForRecords(limited(200)); err != nil {
 		return d, err
 	}
-	d.identity, err = pki.NewHolder(ctx, pki.HolderOptions{Client: d.client, Role: pki.Server, Name: o.nodeName, Dir: o.stateDir})
+	csrs := d.client.CertificatesV1().CertificateSigningRequests()
+	d.identity, err = pki.NewHolder(ctx, pki.HolderOptions{Client: csrs, Role: pki.Server, Name: o.nodeName, Dir: o.stateDir})
 	return d, inFlag("state-dir", err)
 }

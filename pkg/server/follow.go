@@ -7,11 +7,11 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/dnat"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 // follow starts the tasks that keep this replica in step with the cluster.
@@ -51,15 +51,15 @@ func (s *server) applyView(view *cluster.View) {
 // deleted or damaged, the last good one stands until the leader has mended it.
 func (s *server) followInfo(ctx context.Context) {
 	bell := latest.NewBell()
-	mirror := kube.MirrorConfigMap(s.client.CoreV1().ConfigMaps(s.namespace), pki.InfoName, bell.Ring)
-	defer start(ctx, mirror.Run)()
+	published := mirror.OfConfigMap(s.client.CoreV1().ConfigMaps(s.namespace), pki.InfoName, bell.Ring)
+	defer start(ctx, published.Run)()
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-bell:
 		}
-		data, _ := mirror.Get(s.namespace + "/" + pki.InfoName)
+		data, _ := published.Get(s.namespace + "/" + pki.InfoName)
 		info, err := pki.ParseInfo(data)
 		if err != nil {
 			klog.FromContext(ctx).V(2).Info("No usable trust bundle is published", "cause", err)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/server/internal/authority"
 	"culvert.dev/culvert/pkg/server/internal/leader"
 	"culvert.dev/culvert/pkg/server/internal/links"
@@ -47,7 +46,7 @@ func (s *server) buildLeader() error {
 	publisher := &leader.Publisher{Core: s.client.CoreV1(), Namespace: s.namespace, Views: &s.cluster.Views}
 	s.publishAPIServer = publisher.APIServer(join)
 	s.election = &leader.Election{
-		Leases:    kube.NamedLeases{LeasesGetter: s.client.CoordinationV1()},
+		Leases:    leader.NamedLeases{LeasesGetter: s.client.CoordinationV1()},
 		Namespace: s.namespace,
 		Identity:  s.nodeName + "_" + hostname,
 		Duties: []func(context.Context){

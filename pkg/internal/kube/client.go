@@ -1,87 +1,87 @@
+// Package kube connects Culvert to the apiserver: it reads the credentials, and
+// has the agent's client.
 package kube
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
-	"net"
-	"net/netip"
-	"net/url"
-	"os"
-	"strings"
+	"net/http"
 
+	certificatesv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
-
-	"culvert.dev/culvert/pkg/internal/version"
 )
 
-// The ConfigMap and key that hold the URL that nodes join the cluster by.
-const (
-	APIServerConfigMap = "culvert-apiserver"
-	APIServerKey       = "address"
-)
+// Client reaches the few resources that an agent uses. Each of client-go's typed
+// clients, and gentype too, would link and register far more, which would take a
+// third of an agent's memory.
+type Client struct {
+	// HTTP carries the requests, with the credentials.
+	HTTP *http.Client
 
-const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount/"
+	core, certificates *rest.RESTClient
+	parameters         runtime.ParameterCodec
+}
 
-// Config returns the client settings from a kubeconfig or, without one, from
-// the pod's service account. A non-empty apiServer replaces the address.
-func Config(program, kubeconfig, apiServer string) (*rest.Config, error) {
-	if apiServer != "" {
-		parsed, err := APIServerURL(apiServer)
-		if err != nil {
-			return nil, fmt.Errorf("--api-server: %w", err)
-		}
-		apiServer = parsed.String()
-	}
-	config, err := load(kubeconfig, apiServer)
+// NewClient returns a client for the cluster that config leads to. It makes no request.
+func NewClient(config *rest.Config) (*Client, error) {
+	scheme := runtime.NewScheme()
+	scheme.AddKnownTypes(corev1.SchemeGroupVersion, &corev1.ConfigMap{}, &corev1.Event{}, &corev1.Namespace{}, &corev1.Secret{}, &corev1.Service{})
+	scheme.AddKnownTypes(certificatesv1.SchemeGroupVersion, &certificatesv1.CertificateSigningRequest{})
+
+	config = rest.CopyConfig(config)
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	httpClient, err := rest.HTTPClientFor(config)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("making the API client: %w", err)
 	}
-	config.UserAgent = program + "/" + version.String()
-	config.ContentType = runtime.ContentTypeProtobuf
-	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
-	return config, nil
+	group := func(path string, version schema.GroupVersion) (*rest.RESTClient, error) {
+		metav1.AddToGroupVersion(scheme, version)
+		config.APIPath, config.GroupVersion = path, &version
+		return rest.RESTClientForConfigAndClient(config, httpClient)
+	}
+	core, coreErr := group("/api", corev1.SchemeGroupVersion)
+	certificates, err := group("/apis", certificatesv1.SchemeGroupVersion)
+	if err = cmp.Or(coreErr, err); err != nil {
+		return nil, fmt.Errorf("making the API client: %w", err)
+	}
+	return &Client{HTTP: httpClient, core: core, certificates: certificates, parameters: runtime.NewParameterCodec(scheme)}, nil
 }
 
-func load(kubeconfig, apiServer string) (*rest.Config, error) {
-	if kubeconfig != "" {
-		config, err := clientcmd.BuildConfigFromFlags(apiServer, kubeconfig)
-		if err != nil {
-			return nil, fmt.Errorf("--kubeconfig: %w", err)
-		}
-		return config, nil
-	}
-	if apiServer == "" {
-		config, err := rest.InClusterConfig()
-		if err != nil {
-			return nil, fmt.Errorf("no credentials: outside a pod, set --kubeconfig: %w", err)
-		}
-		return config, nil
-	}
-	// An edge pod may start without the variables that InClusterConfig needs.
-	if _, err := os.Stat(serviceAccountDir + "token"); err != nil {
-		return nil, fmt.Errorf("no credentials: outside a pod, set --kubeconfig: %w", err)
-	}
-	return &rest.Config{
-		Host:            apiServer,
-		BearerTokenFile: serviceAccountDir + "token",
-		TLSClientConfig: rest.TLSClientConfig{CAFile: serviceAccountDir + "ca.crt"},
-	}, nil
+// CSRs returns the CertificateSigningRequests.
+func (c *Client) CSRs() Resource[*certificatesv1.CertificateSigningRequest] {
+	return newResource(c.certificates, c.parameters, "", "certificatesigningrequests", &certificatesv1.CertificateSigningRequest{})
 }
 
-// APIServerURL reads an apiserver's address, with or without https://.
-func APIServerURL(text string) (*url.URL, error) {
-	full := strings.TrimSpace(text)
-	if address, err := netip.ParseAddr(full); err == nil {
-		full = net.JoinHostPort(address.String(), "443")
-	}
-	if !strings.Contains(full, "://") {
-		full = "https://" + full
-	}
-	parsed, err := url.Parse(full)
-	if err != nil || parsed.Scheme != "https" || parsed.Hostname() == "" || parsed.User != nil {
-		return nil, errors.New("want host:port or https://host:port, with no credentials in it")
-	}
-	return parsed, nil
+// ConfigMaps returns those of a namespace.
+func (c *Client) ConfigMaps(namespace string) Resource[*corev1.ConfigMap] {
+	return newResource(c.core, c.parameters, namespace, "configmaps", &corev1.ConfigMap{})
+}
+
+// Events returns those of a namespace.
+func (c *Client) Events(namespace string) Resource[*corev1.Event] {
+	return newResource(c.core, c.parameters, namespace, "events", &corev1.Event{})
+}
+
+// Namespaces returns the cluster's.
+func (c *Client) Namespaces() Resource[*corev1.Namespace] {
+	return newResource(c.core, c.parameters, "", "namespaces", &corev1.Namespace{})
+}
+
+// Secrets returns those of a namespace.
+func (c *Client) Secrets(namespace string) Resource[*corev1.Secret] {
+	return newResource(c.core, c.parameters, namespace, "secrets", &corev1.Secret{})
+}
+
+// Services returns those of a namespace.
+func (c *Client) Services(namespace string) Resource[*corev1.Service] {
+	return newResource(c.core, c.parameters, namespace, "services", &corev1.Service{})
+}
+
+func newResource[T Object](group *rest.RESTClient, parameters runtime.ParameterCodec, namespace, plural string, empty T) Resource[T] {
+	return Resource[T]{group, parameters, namespace, plural, empty}
 }

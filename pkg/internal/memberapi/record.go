@@ -3,8 +3,6 @@ package memberapi
 import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/gentype"
-	"k8s.io/client-go/rest"
 )
 
 // JoinRecord says which member a token, or a cluster, has gone to. It is named
@@ -35,13 +33,4 @@ func (r *JoinRecord) DeepCopyObject() runtime.Object {
 	clone := *r
 	r.DeepCopyInto(&clone.ObjectMeta)
 	return &clone
-}
-
-// NewRecordClient returns a client for JoinRecords, with a rate limit of its own.
-func NewRecordClient(config *rest.Config) (*gentype.Client[*JoinRecord], error) {
-	client, codec, err := restClient(config)
-	if err != nil {
-		return nil, err
-	}
-	return gentype.NewClient("joinrecords", client, codec, "", func() *JoinRecord { return &JoinRecord{} }), nil
 }

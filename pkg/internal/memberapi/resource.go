@@ -5,15 +5,10 @@ package memberapi
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
-	"k8s.io/client-go/gentype"
-	"k8s.io/client-go/rest"
 )
 
 // The resource's names. Its schema is in the chart.
@@ -111,34 +106,4 @@ func (l *MemberClusterList) DeepCopyObject() runtime.Object {
 		clone.Items = append(clone.Items, l.Items[i].deepCopy())
 	}
 	return clone
-}
-
-// Client reads and writes MemberClusters.
-type Client = gentype.ClientWithList[*MemberCluster, *MemberClusterList]
-
-// NewClient returns a client for the cluster that config leads to.
-func NewClient(config *rest.Config) (*Client, error) {
-	client, codec, err := restClient(config)
-	if err != nil {
-		return nil, err
-	}
-	return gentype.NewClientWithList(Resource, client, codec, "",
-		func() *MemberCluster { return &MemberCluster{} }, func() *MemberClusterList { return &MemberClusterList{} }), nil
-}
-
-func restClient(config *rest.Config) (*rest.RESTClient, runtime.ParameterCodec, error) {
-	version := schema.GroupVersion{Group: Group, Version: Version}
-	scheme := runtime.NewScheme()
-	scheme.AddKnownTypes(version, &MemberCluster{}, &MemberClusterList{}, &JoinRecord{})
-	metav1.AddToGroupVersion(scheme, version)
-
-	config = rest.CopyConfig(config)
-	config.APIPath, config.GroupVersion = "/apis", &version
-	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
-	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	client, err := rest.RESTClientFor(config)
-	if err != nil {
-		return nil, nil, fmt.Errorf("making the client for %s: %w", Group, err)
-	}
-	return client, runtime.NewParameterCodec(scheme), nil
 }

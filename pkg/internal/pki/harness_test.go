@@ -125,7 +125,7 @@ func (a *api) answer() {
 
 // start runs a holder until stop is called or the test ends.
 func (a *api) start(role pki.Role, node, dir string) (holder *pki.Holder, stop func()) {
-	holder, err := pki.NewHolder(a.ctx, pki.HolderOptions{Client: a, Role: role, Name: node, Dir: dir})
+	holder, err := pki.NewHolder(a.ctx, pki.HolderOptions{Client: a.CertificatesV1().CertificateSigningRequests(), Role: role, Name: node, Dir: dir})
 	testkit.Check(a.t, err)
 	holder.SetWallClock(func() time.Time { return time.Now().Add(time.Duration(a.skew.Load())) })
 	ctx, cancel := context.WithCancel(a.ctx)

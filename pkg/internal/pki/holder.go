@@ -12,13 +12,12 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 )
 
 // HolderOptions say whose certificate a Holder keeps, and where.
 type HolderOptions struct {
-	Client kubernetes.Interface
+	Client CSRClient
 	Role   Role
 	// Name is the name of the node that this process runs on.
 	Name string
@@ -42,7 +41,7 @@ type Issuer interface {
 // Holder keeps one certificate valid. It has at most one CSR open at a time,
 // and calls the apiserver only while one is open.
 type Holder struct {
-	client kubernetes.Interface
+	client CSRClient
 	issuer Issuer // nil unless it takes client's place
 	store  store
 	// wall is the clock that certificates' dates are compared with. Pauses are

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-
-	certificatesclient "k8s.io/client-go/kubernetes/typed/certificates/v1"
 )
 
 // The annotations with which a server says whose request it has filed.
@@ -26,7 +24,7 @@ func (r MemberRequest) CSRName() string { return csrName(Member, r.Name, []byte(
 
 // Submit creates the CSR unless it exists, and returns its certificate in PEM. It calls
 // onPending whenever it finds the CSR unanswered. If ctx ends then, the error is a *PendingError.
-func (r MemberRequest) Submit(ctx context.Context, client certificatesclient.CertificateSigningRequestInterface, onPending func()) ([]byte, error) {
+func (r MemberRequest) Submit(ctx context.Context, client CSRClient, onPending func()) ([]byte, error) {
 	waiting := errors.New("the apiserver did not answer in time")
 	wanted := csrObject(Member, r.CSRName(), []byte(r.PEM))
 	wanted.Annotations = map[string]string{MemberAnnotation: r.Name, MemberUIDAnnotation: r.UID}

@@ -145,7 +145,7 @@ func (h *Holder) obtain(ctx context.Context) (text []byte, inherited bool, err e
 	if h.issuer != nil {
 		return h.issuer.Issue(ctx, h.setWaitingFor)
 	}
-	text, err = requestCertificate(ctx, h.client.CertificatesV1().CertificateSigningRequests(), h.store.role, h.store.node, h.setWaitingFor)
+	text, err = requestCertificate(ctx, h.client, h.store.role, h.store.node, h.setWaitingFor)
 	return text, false, err
 }
 

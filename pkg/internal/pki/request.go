@@ -13,16 +13,19 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
-	certificatesclient "k8s.io/client-go/kubernetes/typed/certificates/v1"
 	"k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/keyutil"
 	"k8s.io/klog/v2"
 )
 
-type (
-	csr       = certificatesv1.CertificateSigningRequest
-	csrClient = certificatesclient.CertificateSigningRequestInterface
-)
+type csr = certificatesv1.CertificateSigningRequest
+
+// CSRClient is the part of a typed client that files a CSR and waits for it.
+type CSRClient interface {
+	Create(context.Context, *csr, metav1.CreateOptions) (*csr, error)
+	Get(context.Context, string, metav1.GetOptions) (*csr, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+}
 
 const (
 	callTimeout  = 20 * time.Second
@@ -75,7 +78,7 @@ func (r Role) NewCSR(name string, keyPEM []byte) ([]byte, error) {
 //     also miss a change of the clock.
 //   - csr.WaitForCertificate lists CSRs, which an agent's role does not allow.
 //   - csr.RequestCertificate turns a TLS error into text, which hides a wrong clock from BlameClock.
-func requestCertificate(ctx context.Context, client csrClient, role Role, node string, report func(error)) ([]byte, error) {
+func requestCertificate(ctx context.Context, client CSRClient, role Role, node string, report func(error)) ([]byte, error) {
 	keyPEM, err := keyutil.MakeEllipticPrivateKeyPEM()
 	if err != nil {
 		return nil, fmt.Errorf("making a key: %w", err)
@@ -107,7 +110,7 @@ func csrName(role Role, name string, content []byte) string {
 
 // submission creates one CSR and waits for it, through outages of the apiserver and of the approver.
 type submission struct {
-	client csrClient
+	client CSRClient
 	wanted *csr
 	report func(error)
 	logger klog.Logger

@@ -14,10 +14,10 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/version"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/retry"
 
+	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/memberapi"
 	"culvert.dev/culvert/pkg/internal/pki"
 )
@@ -28,8 +28,7 @@ const callTimeout, healthTimeout = 10 * time.Second, 4 * time.Second
 type realCluster struct {
 	config            *rest.Config
 	apiServer         *url.URL
-	http              *http.Client
-	core              corev1client.CoreV1Interface
+	client            *kube.Client
 	namespace, secret string
 	services          []Service
 }
@@ -45,10 +44,7 @@ func NewCluster(config *rest.Config, namespace, secret string, services []Servic
 	if c.apiServer, _, err = rest.DefaultServerUrlFor(c.config); err != nil {
 		return nil, fmt.Errorf("reading the apiserver's address: %w", err)
 	}
-	if c.http, err = rest.HTTPClientFor(c.config); err != nil {
-		return nil, fmt.Errorf("making the API client: %w", err)
-	}
-	c.core, err = corev1client.NewForConfigAndClient(c.config, c.http)
+	c.client, err = kube.NewClient(c.config)
 	return c, err
 }
 
@@ -56,7 +52,7 @@ func NewCluster(config *rest.Config, namespace, secret string, services []Servic
 func (c *realCluster) Pin(ctx context.Context) (memberapi.Pin, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	system, err := c.core.Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	system, err := c.client.Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 	if err != nil {
 		return memberapi.Pin{}, fmt.Errorf("cannot read this cluster's ID from its own apiserver: %w", err)
 	}
@@ -71,7 +67,7 @@ func (c *realCluster) Pin(ctx context.Context) (memberapi.Pin, error) {
 func (c *realCluster) Edit(ctx context.Context, change func(State)) (state State, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	secrets := c.core.Secrets(c.namespace)
+	secrets := c.client.Secrets(c.namespace)
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		secret, err := secrets.Get(ctx, c.secret, metav1.GetOptions{})
 		if err != nil {
@@ -112,7 +108,7 @@ func (c *realCluster) get(ctx context.Context, path string) (page []byte, ca str
 	if err != nil {
 		return nil, "", err
 	}
-	response, err := c.http.Do(request)
+	response, err := c.client.HTTP.Do(request)
 	if err != nil {
 		return nil, "", err
 	}

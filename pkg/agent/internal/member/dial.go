@@ -81,7 +81,7 @@ func (c *realCluster) Dial(ctx context.Context, service string, port uint16) (ne
 
 // find asks the API and not DNS, where an ExternalName or a search domain could lead anywhere.
 func (c *realCluster) find(ctx context.Context, wanted Service) (string, error) {
-	service, err := c.core.Services(wanted.Namespace).Get(ctx, wanted.Name, metav1.GetOptions{})
+	service, err := c.client.Services(wanted.Namespace).Get(ctx, wanted.Name, metav1.GetOptions{})
 	if err != nil {
 		return "", err
 	}

@@ -14,7 +14,6 @@ import (
 	"sync"
 	"time"
 
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
@@ -128,7 +127,7 @@ func (a *APIServer) choose(ctx context.Context) (transport.Address, error) {
 }
 
 // Client returns a client that reaches the apiserver as the link reaches a server.
-func (a *APIServer) Client() (kubernetes.Interface, error) {
+func (a *APIServer) Client() (*kube.Client, error) {
 	config := rest.CopyConfig(a.Dialer.APIServer)
 	config.Wrap(newIdleCloser)
 	if a.mountDir != "" {
@@ -139,11 +138,7 @@ func (a *APIServer) Client() (kubernetes.Interface, error) {
 	if config.Proxy == nil && rest.IsConfigTransportTLS(*config) {
 		config.Proxy, config.Dial = http.ProxyURL(nil), a.dial
 	}
-	client, err := kubernetes.NewForConfig(config)
-	if err != nil {
-		return nil, fmt.Errorf("making the API client: %w", err)
-	}
-	return client, nil
+	return kube.NewClient(config)
 }
 
 func (a *APIServer) dial(ctx context.Context, _, hostPort string) (net.Conn, error) {

@@ -2,6 +2,7 @@ package node
 
 import (
 	"encoding/pem"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -9,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
 	"culvert.dev/culvert/test/testkit"
@@ -16,7 +19,7 @@ import (
 
 func TestRequestsGoToWhicheverAddressAnswers(t *testing.T) {
 	start := func(name string) *httptest.Server {
-		api := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.Write([]byte(name)) }))
+		api := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { answerAs(w, name) }))
 		t.Cleanup(api.Close)
 		return api
 	}
@@ -53,17 +56,22 @@ func TestRequestsReadTheProxyAsTheLinkDoes(t *testing.T) {
 	}
 }
 
-// asker returns a function that gives the answer to a request, or its error.
+func answerAs(w http.ResponseWriter, name string) {
+	w.Header().Set("Content-Type", "application/json")
+	fmt.Fprintf(w, `{"metadata": {"name": %q}}`, name)
+}
+
+// asker returns a function that gives the name in the answer to a request, or its error.
 func asker(t *testing.T, config *rest.Config, dir string) func() string {
 	access, err := NewAPIServer(config, nil, dir, "ns")
 	testkit.Check(t, err)
 	client, err := access.Client()
 	testkit.Check(t, err)
 	return func() string {
-		answer, err := client.CoreV1().RESTClient().Post().DoRaw(t.Context())
+		answer, err := client.Events("ns").Update(t.Context(), &corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: "who"}}, metav1.UpdateOptions{})
 		if err != nil {
 			return err.Error()
 		}
-		return string(answer)
+		return answer.Name
 	}
 }

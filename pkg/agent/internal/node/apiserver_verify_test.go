@@ -33,7 +33,7 @@ func TestNoRequestGoesToAKubeletAtTheMountedAddress(t *testing.T) {
 	host := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		requests.Add(1)
 		w.Header().Set("Connection", "close")
-		w.Write([]byte("served"))
+		answerAs(w, "served")
 	}))
 	host.TLS = &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
 		return &tls.Config{Certificates: []tls.Certificate{*shown.Load()}}, nil

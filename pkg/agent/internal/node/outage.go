@@ -11,9 +11,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/linkclient"
 	"culvert.dev/culvert/pkg/internal/protocol"
@@ -35,15 +35,19 @@ const (
 //
 // A short outage causes no write, and a long one few.
 type OutageReporter struct {
-	events corev1client.EventInterface
+	events eventWriter
 	node   string
 	cause  latest.Value[error] // nil while linked
 	spread latest.Value[time.Duration]
 }
 
+type eventWriter interface {
+	Update(context.Context, *corev1.Event, metav1.UpdateOptions) (*corev1.Event, error)
+}
+
 // NewOutageReporter returns a reporter that does nothing until it runs.
-func NewOutageReporter(events corev1client.EventsGetter, node string) *OutageReporter {
-	return &OutageReporter{events: events.Events(metav1.NamespaceDefault), node: node}
+func NewOutageReporter(client *kube.Client, node string) *OutageReporter {
+	return &OutageReporter{events: client.Events(metav1.NamespaceDefault), node: node}
 }
 
 // Greeted notes that the agent is linked.

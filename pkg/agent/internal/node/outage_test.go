@@ -11,14 +11,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"culvert.dev/culvert/pkg/internal/protocol"
 	"culvert.dev/culvert/pkg/internal/statusapi"
 )
 
 type recorder struct {
-	corev1client.EventInterface
 	written chan *corev1.Event
 }
 

@@ -13,7 +13,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/pki/pkitest"
@@ -21,7 +20,6 @@ import (
 )
 
 type api struct {
-	corev1client.ConfigMapInterface
 	mu    sync.Mutex
 	data  map[string]string
 	reads int

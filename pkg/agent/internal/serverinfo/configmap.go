@@ -5,23 +5,28 @@ import (
 	"fmt"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"culvert.dev/culvert/pkg/internal/pki"
 )
 
 const readTimeout = 10 * time.Second
 
+// ConfigMaps reads those of Culvert's namespace.
+type ConfigMaps interface {
+	Get(context.Context, string, metav1.GetOptions) (*corev1.ConfigMap, error)
+}
+
 // FromConfigMap returns a node's cache, which starts with the copy that stateDir holds, if any.
-func FromConfigMap(ctx context.Context, configMaps corev1client.ConfigMapInterface, stateDir string) *Cache {
+func FromConfigMap(ctx context.Context, configMaps ConfigMaps, stateDir string) *Cache {
 	return New(configMap{configMaps, stateDir}, pki.LoadInfo(ctx, stateDir))
 }
 
 // configMap is the Source of an agent that can ask the apiserver.
 type configMap struct {
-	client   corev1client.ConfigMapInterface
+	client   ConfigMaps
 	stateDir string
 }
 

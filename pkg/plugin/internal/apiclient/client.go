@@ -19,7 +19,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
 
-	"culvert.dev/culvert/pkg/internal/memberapi"
+	"culvert.dev/culvert/pkg/internal/memberapi/memberclient"
 )
 
 const (
@@ -43,7 +43,7 @@ type Client struct {
 	CSRs               Resource[*certificatesv1.CertificateSigningRequest]
 	ValidatingWebhooks Resource[*admissionv1.ValidatingWebhookConfiguration]
 	MutatingWebhooks   Resource[*admissionv1.MutatingWebhookConfiguration]
-	Members            *memberapi.Client
+	Members            *memberclient.Client
 
 	config *rest.Config
 	core   *rest.RESTClient
@@ -62,7 +62,7 @@ func New(config *rest.Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("making the API client: %w", err)
 	}
-	members, err := memberapi.NewClient(config)
+	members, err := memberclient.New(config)
 	if err != nil {
 		return nil, err
 	}

@@ -18,8 +18,8 @@ import (
 	applycorev1 "k8s.io/client-go/applyconfigurations/core/v1"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 const (
@@ -55,8 +55,8 @@ func (c *caController) run(ctx context.Context) {
 		default:
 		}
 	}
-	secrets := kube.NewMirror(c.Client.CoreV1().Secrets(c.Namespace), kube.Named(c.SecretName), func(s *corev1.Secret) *corev1.Secret { return s }, notify)
-	infos := kube.MirrorConfigMap(c.Client.CoreV1().ConfigMaps(c.Namespace), pki.InfoName, func() { notify("") })
+	secrets := mirror.New(c.Client.CoreV1().Secrets(c.Namespace), mirror.Named(c.SecretName), func(s *corev1.Secret) *corev1.Secret { return s }, notify)
+	infos := mirror.OfConfigMap(c.Client.CoreV1().ConfigMaps(c.Namespace), pki.InfoName, func() { notify("") })
 	var mirrors sync.WaitGroup
 	defer mirrors.Wait()
 	mirrors.Go(func() { secrets.Run(ctx) })

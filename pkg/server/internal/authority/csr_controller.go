@@ -14,8 +14,8 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 // Each certificate takes two writes, and etcd commits concurrent writes together.
@@ -35,7 +35,7 @@ type csrController struct {
 // csrQueue holds one signer's CSRs, so that a server never queues behind a fleet of agents.
 type csrQueue struct {
 	role  pki.Role
-	open  *kube.Mirror[*csr] // Holds nil for a CSR that is issued, denied or failed.
+	open  *mirror.Mirror[*csr] // Holds nil for a CSR that is issued, denied or failed.
 	names workqueue.TypedRateLimitingInterface[string]
 }
 
@@ -55,8 +55,8 @@ func newCSRController(options *Options, metrics *metrics) *csrController {
 	for _, role := range roles {
 		q := &csrQueue{role: role}
 		q.names = workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](50*time.Millisecond, 3*time.Second))
-		q.open = kube.NewMirror(options.Client.CertificatesV1().CertificateSigningRequests(),
-			kube.Selection{Fields: "spec.signerName=" + role.SignerName()}, q.ifOpen, q.enqueue)
+		q.open = mirror.New(options.Client.CertificatesV1().CertificateSigningRequests(),
+			mirror.Selection{Fields: "spec.signerName=" + role.SignerName()}, q.ifOpen, q.enqueue)
 		c.queues = append(c.queues, q)
 	}
 	return c

@@ -26,7 +26,7 @@ type fleet struct {
 
 func (c *cluster) startFleet(agentLagSeconds int) *fleet {
 	start := func(role pki.Role, node string) *pki.Holder {
-		holder, err := pki.NewHolder(c.ctx, pki.HolderOptions{Client: c.Clientset, Role: role, Name: node})
+		holder, err := pki.NewHolder(c.ctx, pki.HolderOptions{Client: c.CertificatesV1().CertificateSigningRequests(), Role: role, Name: node})
 		testkit.Check(c.t, err)
 		holder.SetTrust(c.trust())
 		c.background(holder.Run)

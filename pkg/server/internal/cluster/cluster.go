@@ -18,10 +18,10 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/nodeapi"
 	"culvert.dev/culvert/pkg/internal/ports"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 // rebuildPause merges a burst of changes, such as a fleet joining, into few views.
@@ -55,8 +55,8 @@ type Watcher struct {
 
 	options   Options
 	bell      latest.Bell
-	nodes     *kube.Mirror[node]
-	services  *kube.Mirror[Service]
+	nodes     *mirror.Mirror[node]
+	services  *mirror.Mirror[Service]
 	ports     latest.Value[*ports.Set]
 	podRoutes latest.Value[[]netip.Prefix]
 	rebuilds  atomic.Int64
@@ -67,9 +67,9 @@ func NewWatcher(options Options) *Watcher {
 	w := &Watcher{options: options, bell: latest.NewBell()}
 	changed := func(string) { w.bell.Ring() }
 	core := options.Client.CoreV1()
-	w.nodes = kube.NewMirror(core.Nodes(), kube.Selection{}, func(n *corev1.Node) node { return trimNode(n, options.EdgeSelector) }, changed)
+	w.nodes = mirror.New(core.Nodes(), mirror.Selection{}, func(n *corev1.Node) node { return trimNode(n, options.EdgeSelector) }, changed)
 	w.nodes.Quiet = func(old, current node) bool { return w.Views.Get().unchangedBy(old, current) }
-	w.services = kube.NewMirror(core.Services(""), kube.Selection{}, func(s *corev1.Service) Service { return trimService(s, options.Namespace) }, changed)
+	w.services = mirror.New(core.Services(""), mirror.Selection{}, func(s *corev1.Service) Service { return trimService(s, options.Namespace) }, changed)
 	return w
 }
 

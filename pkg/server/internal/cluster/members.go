@@ -11,10 +11,10 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/cert"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/memberapi"
 	"culvert.dev/culvert/pkg/internal/pki"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 // recheckPause merges a burst of changes into few rechecks of every link.
@@ -23,7 +23,7 @@ const recheckPause = 100 * time.Millisecond
 // Members follows the MemberClusters, so that no stranger can make the server call the apiserver.
 type Members struct {
 	bell     latest.Bell
-	clusters *kube.Mirror[Member]
+	clusters *mirror.Mirror[Member]
 	count    atomic.Int64
 }
 
@@ -59,9 +59,9 @@ func Fingerprints(bundle string) (all []string) {
 }
 
 // NewMembers returns Members that are empty until they run.
-func NewMembers(clusters kube.Lister[*memberapi.MemberClusterList]) *Members {
+func NewMembers(clusters mirror.Lister[*memberapi.MemberClusterList]) *Members {
 	m := &Members{bell: latest.NewBell()}
-	m.clusters = kube.NewMirror(clusters, kube.Selection{}, MemberOf, func(string) { m.bell.Ring() })
+	m.clusters = mirror.New(clusters, mirror.Selection{}, MemberOf, func(string) { m.bell.Ring() })
 	m.clusters.Quiet = func(old, current Member) bool {
 		return old.ID == current.ID && (old.ClusterID == "" || current.ClusterID != "")
 	}

@@ -13,7 +13,7 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/kube"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 const successorTimeout = 2 * time.Second
@@ -27,13 +27,13 @@ const successorTimeout = 2 * time.Second
 type Successor struct {
 	client                         kubernetes.Interface
 	namespace, daemonSet, nodeName string
-	deleting                       *kube.Mirror[bool]
+	deleting                       *mirror.Mirror[bool]
 }
 
 // NewSuccessor returns a Successor that knows nothing until it runs.
 func NewSuccessor(client kubernetes.Interface, namespace, daemonSet, nodeName string) *Successor {
 	deleting := func(set *appsv1.DaemonSet) bool { return set.DeletionTimestamp != nil }
-	return &Successor{client, namespace, daemonSet, nodeName, kube.NewMirror(client.AppsV1().DaemonSets(namespace), kube.Named(daemonSet), deleting, func(string) {})}
+	return &Successor{client, namespace, daemonSet, nodeName, mirror.New(client.AppsV1().DaemonSets(namespace), mirror.Named(daemonSet), deleting, func(string) {})}
 }
 
 // Run follows it until ctx ends.
@@ -67,7 +67,7 @@ func (s *Successor) deselected(ctx context.Context, pod *corev1.Pod) (reason str
 	if slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(c.Args, "--intercept=false") }) {
 		return "the next server will not intercept"
 	}
-	nodes, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{FieldSelector: kube.Named(s.nodeName).Fields})
+	nodes, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{FieldSelector: mirror.Named(s.nodeName).Fields})
 	if err != nil {
 		return ""
 	}

@@ -35,7 +35,7 @@ const (
 	maxSubmitting, maxQueueTime = 16, pki.EnrolMaxWait * 3 / 4
 )
 
-// Clusters is the part of a memberapi.Client that the servers write with.
+// Clusters is the part of a memberclient.Client that the servers write with.
 type Clusters interface {
 	Get(context.Context, string, metav1.GetOptions) (*memberapi.MemberCluster, error)
 	Patch(context.Context, string, types.PatchType, []byte, metav1.PatchOptions, ...string) (*memberapi.MemberCluster, error)

@@ -19,6 +19,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/throttle"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 	"culvert.dev/culvert/pkg/server/internal/nodedns"
 )
 
@@ -67,7 +68,7 @@ func (p *Publisher) keep(ctx context.Context, what string, reconcile func(*clust
 func (p *Publisher) keepConfigMap(ctx context.Context, name string, wanted func(view *cluster.View, current map[string]string) map[string]string) {
 	configMaps := p.Core.ConfigMaps(p.Namespace)
 	listed := latest.NewBell()
-	stored := kube.MirrorConfigMap(configMaps, name, listed.Ring)
+	stored := mirror.OfConfigMap(configMaps, name, listed.Ring)
 	var mirroring sync.WaitGroup
 	defer mirroring.Wait()
 	mirroring.Go(func() { stored.Run(ctx) })

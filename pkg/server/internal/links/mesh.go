@@ -16,9 +16,9 @@ import (
 	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
+	"culvert.dev/culvert/pkg/server/internal/mirror"
 )
 
 // patience is how long a silent endpoint can keep a new replica unready.
@@ -27,7 +27,7 @@ const patience = 2 * time.Second
 // mesh is this replica's view of the others.
 type mesh struct {
 	bell      latest.Bell
-	endpoints *kube.Mirror[[]endpoint]
+	endpoints *mirror.Mirror[[]endpoint]
 	replicas  latest.Value[[]*replica] // nil until the endpoints are known
 	settled   atomic.Bool
 	// readyBy is counted from the first call of ready, as no link is possible before.
@@ -37,8 +37,8 @@ type mesh struct {
 func (m *mesh) init(endpoints discoveryclient.EndpointSliceInterface) {
 	m.bell = latest.NewBell()
 	m.readyBy = sync.OnceValue(func() time.Time { return time.Now().Add(patience) })
-	selection := kube.Selection{Labels: discoveryv1.LabelServiceName + "=" + cluster.LinkService}
-	m.endpoints = kube.NewMirror(endpoints, selection, trimEndpoints, func(string) { m.bell.Ring() })
+	selection := mirror.Selection{Labels: discoveryv1.LabelServiceName + "=" + cluster.LinkService}
+	m.endpoints = mirror.New(endpoints, selection, trimEndpoints, func(string) { m.bell.Ring() })
 }
 
 // Run keeps a link to each other replica until ctx ends.

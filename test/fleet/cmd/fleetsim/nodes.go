@@ -40,7 +40,7 @@ type node struct {
 // user is one credential for the apiserver, with a client that uses it.
 type user struct {
 	config *rest.Config
-	client kubernetes.Interface
+	client *agent.Client
 }
 
 func newUser(kubeconfig string) (*user, error) {
@@ -50,7 +50,7 @@ func newUser(kubeconfig string) (*user, error) {
 	}
 	config.UserAgent, config.ContentType = "culvert-agent", runtime.ContentTypeProtobuf
 	config.QPS = -1 // Agents that share a client must not hold each other back.
-	client, err := kubernetes.NewForConfig(config)
+	client, err := agent.NewClient(config)
 	return &user{config, client}, err
 }
 
@@ -68,7 +68,11 @@ func runNodes(ctx context.Context, files nodeFiles, perSecond rate.Limit) error 
 	if err != nil {
 		return err
 	}
-	mint, err := newMint(ctx, admin.client, files.stateDir)
+	clientset, err := kubernetes.NewForConfig(admin.config)
+	if err != nil {
+		return err
+	}
+	mint, err := newMint(ctx, clientset, files.stateDir)
 	if err != nil {
 		return err
 	}

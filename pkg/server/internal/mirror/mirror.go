@@ -1,6 +1,5 @@
-// Package kube connects Culvert to the apiserver: it builds the client and
-// keeps trimmed copies of the objects that Culvert reads.
-package kube
+// Package mirror keeps trimmed copies of the objects that a server reads.
+package mirror
 
 import (
 	"context"
@@ -19,14 +18,9 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/throttle"
 )
-
-// Object is a pointer to an API type, such as *corev1.Node.
-type Object interface {
-	runtime.Object
-	metav1.Object
-}
 
 // Lister is the reading half of a typed client, such as client.CoreV1().Nodes().
 type Lister[L runtime.Object] interface {
@@ -51,7 +45,7 @@ type Mirror[V any] struct {
 
 	source  *cache.ListWatch
 	example runtime.Object
-	trim    func(Object) V
+	trim    func(kube.Object) V
 	changed func(key string)
 
 	mu     sync.RWMutex
@@ -59,10 +53,10 @@ type Mirror[V any] struct {
 	listed bool
 }
 
-// NewMirror returns a mirror that is empty until it runs. It calls changed,
+// New returns a mirror that is empty until it runs. It calls changed,
 // which must not block, after a key was added, altered or deleted, and with an
 // empty key once the first list is in.
-func NewMirror[T Object, L runtime.Object, V any](client Lister[L], selection Selection, trim func(T) V, changed func(key string)) *Mirror[V] {
+func New[T kube.Object, L runtime.Object, V any](client Lister[L], selection Selection, trim func(T) V, changed func(key string)) *Mirror[V] {
 	narrow := func(options metav1.ListOptions) metav1.ListOptions {
 		options.LabelSelector, options.FieldSelector = selection.Labels, selection.Fields
 		return options
@@ -83,7 +77,7 @@ func NewMirror[T Object, L runtime.Object, V any](client Lister[L], selection Se
 			},
 		},
 		example: example,
-		trim:    func(object Object) V { return trim(object.(T)) },
+		trim:    func(object kube.Object) V { return trim(object.(T)) },
 		changed: changed,
 		values:  map[string]V{},
 	}
@@ -141,7 +135,7 @@ func (m *Mirror[V]) Snapshot() map[string]V {
 type store[V any] struct{ *Mirror[V] }
 
 func (s store[V]) entry(item any) (string, V) {
-	object := item.(Object)
+	object := item.(kube.Object)
 	return cache.MetaObjectToName(object).String(), s.trim(object)
 }
 

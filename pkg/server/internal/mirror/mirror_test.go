@@ -1,4 +1,4 @@
-package kube
+package mirror
 
 import (
 	"context"
@@ -60,7 +60,7 @@ func TestMirror(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		api := &nodeAPI{nodes: []corev1.Node{node("a", "x", 1), node("b", "x", 1)}}
 		changes := make(chan string, 100)
-		mirror := NewMirror(api, Selection{}, func(n *corev1.Node) string { return n.Labels["site"] }, func(key string) { changes <- key })
+		mirror := New(api, Selection{}, func(n *corev1.Node) string { return n.Labels["site"] }, func(key string) { changes <- key })
 		go mirror.Run(t.Context())
 		expect := func(when string, want map[string]string, changed ...string) {
 			t.Helper()
@@ -87,21 +87,4 @@ func TestMirror(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		expect("2 s after its return", map[string]string{"a": "y", "c": "z"}, "b", "c")
 	})
-}
-
-func TestAPIServerURL(t *testing.T) {
-	for text, want := range map[string]string{
-		"10.0.0.1:6443":            "https://10.0.0.1:6443",
-		"api.example.com":          "https://api.example.com",
-		"fd00::1":                  "https://[fd00::1]:443",
-		"https://[fd00::1]:6443":   "https://[fd00::1]:6443",
-		"http://10.0.0.1":          "",
-		"https://me:pw@10.0.0.1":   "",
-		"https://10.0.0.1:notport": "",
-		"HTTPS://10.0.0.1/\r\n":    "https://10.0.0.1/",
-	} {
-		if got, err := APIServerURL(text); (err == nil) != (want != "") || err == nil && got.String() != want {
-			t.Errorf("%q: got %q, %v; want %q", text, got, err, want)
-		}
-	}
 }

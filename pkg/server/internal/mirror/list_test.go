@@ -1,4 +1,4 @@
-package kube
+package mirror
 
 import (
 	"context"
@@ -42,7 +42,7 @@ func (a *pagedAPI) Watch(_ context.Context, options metav1.ListOptions) (watch.I
 
 func TestMirrorListsInPages(t *testing.T) {
 	api := &pagedAPI{count: 2*pageSize + 1, watchedFrom: make(chan string, 1)}
-	mirror := NewMirror(api, Selection{}, func(n *corev1.Node) int64 { return n.Generation }, func(string) {})
+	mirror := New(api, Selection{}, func(n *corev1.Node) int64 { return n.Generation }, func(string) {})
 	ctx, cancel := context.WithCancel(t.Context())
 	var from string
 	go func() {
