@@ -45,6 +45,7 @@ provided() {
 	iproute2) have ip && have ss ;;
 	iptables) have xtables-nft-multi && have xtables-legacy-multi ;;
 	libc6-dev) [[ -e /usr/include/stdlib.h ]] ;;
+	lib*) reports 'ok installed' dpkg-query --status "$1" ;;
 	nftables) have nft ;;
 	systemd) have systemd-analyze ;;
 	tinyproxy-bin) have tinyproxy ;;
@@ -186,6 +187,17 @@ need_nginx() {
 	unpack nginx nginx nginx-light libnginx-mod-stream
 }
 
+# The client stays off PATH: the benchmark finds it beside the server.
+need_openssh() {
+	local libraries
+	if have sshd; then return; fi
+	have apt-get && is_root || die "install OpenSSH's server and client, and try again"
+	refresh_apt
+	mapfile -t libraries < <(apt-cache depends openssh-server openssh-client | awk '$1 == "Depends:" && $2 ~ /^lib.*[0-9]/ { print $2 }')
+	packages "${libraries[@]}"
+	unpack sshd openssh-server openssh-client
+}
+
 # conda-forge's Prometheus comes without it.
 need_promtool() {
 	if have promtool; then return; fi
@@ -270,7 +282,7 @@ main() {
 		images) packages "${image_packages[@]}" ;;
 		push) packages ca-certificates ;;
 		lab) packages "${lab_packages[@]}"; need_kubernetes; need_etcd; need_helm; need_coredns ;;
-		bench) packages vde-switch vde-wirefilter ;;
+		bench) packages vde-switch vde-wirefilter; need_openssh ;;
 		e2e) packages tinyproxy-bin git; need_nginx ;;
 		callers) need_prometheus; need_konnectivity_agent; need_metrics_server ;;
 		test) packages "${test_packages[@]}"; need_promtool ;;

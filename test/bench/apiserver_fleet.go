@@ -18,7 +18,7 @@ func measureFleetThroughAPIServer(ctx context.Context, b *bench) (rows []*report
 	}
 	c := &culvertFleet{}
 	defer func() { err = errors.Join(err, c.close(err)) }()
-	if err := c.start(ctx, fleet.Options{Name: "bench-small", Bin: b.program(""), ViaAPIServer: true}); err != nil {
+	if err := c.start(ctx, b, fleet.Options{Name: "bench-small", ViaAPIServer: true}); err != nil {
 		return nil, err
 	}
 	if err := c.populate(ctx, smallFleet); err != nil {
@@ -67,7 +67,7 @@ type apiServerUse struct {
 
 // watchAPIServer collects garbage first, so that a collection is not due while it reads the CPU.
 func watchAPIServer(ctx context.Context, cluster *lab.Lab) (use apiServerUse, err error) {
-	const settle, fourHeartbeats = 10 * time.Second, 50 * time.Second
+	const settle, fourHeartbeats = 10 * time.Second, 4 * heartbeat
 	apiserver, api := &fleetServer{}, cluster.Client.Discovery().RESTClient()
 	if err := errors.Join(apiserver.observe(cluster.ControlPlane().PID("kube-apiserver")), testbed.Sleep(ctx, settle)); err != nil {
 		return use, err

@@ -53,7 +53,7 @@ func newBench(ctx context.Context, o options) (*bench, error) {
 	if b.dir, err = os.MkdirTemp("", "culvert-bench-"); err != nil {
 		return nil, err
 	}
-	return b, nil
+	return b, os.Chmod(b.dir, 0o711) // Contenders that are not root have folders in it.
 }
 
 func (b *bench) close(keepLogs bool) {
@@ -73,8 +73,8 @@ func (b *bench) buildPrograms(ctx context.Context) error {
 		return nil
 	}
 	for _, c := range b.contenders {
-		log.Print("building ", c)
 		for _, p := range c.programs {
+			log.Print("building ", p.name)
 			build := exec.CommandContext(ctx, "nice", "go", "build", "-trimpath", "-buildvcs=false", "-o", b.program(p.name), p.pkg)
 			build.Dir = filepath.Join(b.root, p.module)
 			build.Env = append(os.Environ(), "CGO_ENABLED=0")
@@ -100,12 +100,32 @@ func evict(path string) error {
 func (b *bench) newSite(ctx context.Context, name string, path testbed.Path) (*testbed.Site, error) {
 	number := int(b.sites.Add(1))
 	path.Congestion = cmp.Or(path.Congestion, b.congestion)
-	return testbed.NewSite(ctx, filepath.Join(b.dir, strconv.Itoa(number)+"-"+name), number, path)
+	site, err := testbed.NewSite(ctx, filepath.Join(b.dir, strconv.Itoa(number)+"-"+name), number, path)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(os.Mkdir(serverSide.in(site), 0o700), os.Mkdir(agentSide.in(site), 0o700)); err != nil {
+		site.Close()
+		return nil, err
+	}
+	return site, nil
+}
+
+// A side of a tunnel has a folder of its own on the site, which belongs to its user.
+type side string
+
+const serverSide, agentSide side = "server", "agent"
+
+func (s side) in(site *testbed.Site, name ...string) string {
+	return filepath.Join(site.Dir, string(s), filepath.Join(name...))
 }
 
 // subject returns Culvert, if it takes part in this run.
-func (b *bench) subject() (contender, bool) {
-	i := slices.IndexFunc(b.contenders, func(c contender) bool { return c.name == report.Subject })
+func (b *bench) subject() (contender, bool) { return b.contender(report.Subject) }
+
+// contender returns one that takes part in this run.
+func (b *bench) contender(name string) (contender, bool) {
+	i := slices.IndexFunc(b.contenders, func(c contender) bool { return c.name == name })
 	if i < 0 {
 		return contender{}, false
 	}

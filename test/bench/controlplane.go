@@ -27,7 +27,8 @@ const labName = "bench"
 // the certificates of all those that come and go.
 type controlPlane struct {
 	*lab.Lab
-	leader *testbed.Site
+	leader                *testbed.Site
+	serverUser, agentUser lab.User
 }
 
 // controlPlane returns the shared control plane, which it starts on first use.
@@ -63,6 +64,12 @@ func (c *controlPlane) install(ctx context.Context, b *bench) (err error) {
 	if err := c.ApplyChart(ctx, "--set", "agent.allowExternal=true"); err != nil {
 		return err
 	}
+	if c.serverUser, err = c.ChartUser(ctx, "culvert-server"); err != nil {
+		return err
+	}
+	if c.agentUser, err = c.ChartUser(ctx, "culvert-agent"); err != nil {
+		return err
+	}
 	if c.leader, err = b.newSite(ctx, "leader", testbed.Path{}); err != nil {
 		return err
 	}
@@ -73,7 +80,7 @@ func (c *controlPlane) install(ctx context.Context, b *bench) (err error) {
 	// Else each new site would change the published addresses, and every agent
 	// would fetch them, as if control-plane hosts came and went all day.
 	flags = append(flags, "--server-address="+c.leader.CloudIP.String())
-	server, err := c.leader.Start(c.leader.Cloud, "server", b.program("culvert-server"), flags...)
+	server, err := c.leader.Start(c.leader.Cloud, "server", c.serverUser.Command(b.program("culvert-server"), flags...)...)
 	if err != nil {
 		return err
 	}
@@ -103,7 +110,7 @@ func (c *controlPlane) prepareServer(ctx context.Context, site *testbed.Site) ([
 	if err := c.forward(ctx, site); err != nil {
 		return nil, err
 	}
-	kubeconfig, err := c.kubeconfig(site, "server", c.AdminKubeconfig(), func(user *clientcmdapi.AuthInfo) {
+	kubeconfig, err := c.kubeconfig(site, serverSide, c.AdminKubeconfig(), func(user *clientcmdapi.AuthInfo) {
 		user.Impersonate = "system:serviceaccount:" + lab.Namespace + ":culvert-server"
 		user.ImpersonateUserExtra = map[string][]string{ // What a pod's token says.
 			"authentication.kubernetes.io/pod-name":  {"culvert-server-" + node},
@@ -112,7 +119,7 @@ func (c *controlPlane) prepareServer(ctx context.Context, site *testbed.Site) ([
 	})
 	return []string{
 		"--kubeconfig=" + kubeconfig, "--node-name=" + node, "--host-addresses=" + site.CloudIP.String(),
-		"--state-dir=" + filepath.Join(site.Dir, "server"), "--intercept=false",
+		"--state-dir=" + serverSide.in(site, "state"), "--intercept=false",
 	}, err
 }
 
@@ -127,10 +134,10 @@ func (c *controlPlane) prepareAgent(ctx context.Context, site *testbed.Site) ([]
 	if err != nil {
 		return nil, err
 	}
-	kubeconfig, err := c.kubeconfig(site, "agent", kubelets, func(*clientcmdapi.AuthInfo) {})
+	kubeconfig, err := c.kubeconfig(site, agentSide, kubelets, func(*clientcmdapi.AuthInfo) {})
 	return []string{
 		"--kubeconfig=" + kubeconfig, "--node-name=" + node, "--node-addresses=" + site.EdgeIP.String(),
-		"--state-dir=" + filepath.Join(site.Dir, "agent"),
+		"--state-dir=" + agentSide.in(site, "state"),
 	}, err
 }
 
@@ -174,7 +181,7 @@ func (c *controlPlane) forward(ctx context.Context, site *testbed.Site) error {
 }
 
 // kubeconfig writes a copy of the kubeconfig at from that works on the site.
-func (c *controlPlane) kubeconfig(site *testbed.Site, name, from string, edit func(*clientcmdapi.AuthInfo)) (string, error) {
+func (c *controlPlane) kubeconfig(site *testbed.Site, s side, from string, edit func(*clientcmdapi.AuthInfo)) (string, error) {
 	config, err := clientcmd.LoadFromFile(from)
 	if err != nil {
 		return "", err
@@ -187,6 +194,6 @@ func (c *controlPlane) kubeconfig(site *testbed.Site, name, from string, edit fu
 	cluster.Server = "https://" + netip.AddrPortFrom(site.CloudIP, lab.APIServerPort).String()
 	cluster.TLSServerName = c.ControlPlane().IPv4().String()
 	edit(config.AuthInfos[current.AuthInfo])
-	path := filepath.Join(site.Dir, name+".kubeconfig")
+	path := s.in(site, "kubeconfig")
 	return path, clientcmd.WriteToFile(*config, path)
 }

@@ -4,6 +4,9 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
+
+	"culvert.dev/culvert/test/lab"
 )
 
 // Culvert's default ports.
@@ -12,6 +15,9 @@ const (
 	metricsPort     = 10265
 	agentHealthPort = 10266
 )
+
+// heartbeat is the default period of an idle link's keepalive.
+const heartbeat = 12500 * time.Millisecond
 
 // The chart's memory limits, in MiB.
 const serverMemoryLimit, agentMemoryLimit = 2048, 64
@@ -33,13 +39,13 @@ func startCulvert(ctx context.Context, b *bench, t *tunnel, extraFlags []string)
 	}
 	profiling := fmt.Sprint("--profiling=", b.profiles != "")
 	serverFlags = slices.Concat(serverFlags, []string{"--connect-socket=" + t.socket, profiling}, extraFlags)
-	if err := t.startServer(ctx, "env", limited(serverMemoryLimit, b.program("culvert-server"), serverFlags)...); err != nil {
+	if err := t.startServer(ctx, limited(control.serverUser, serverMemoryLimit), b.program("culvert-server"), serverFlags...); err != nil {
 		return err
 	}
-	return t.startAgent("env", limited(agentMemoryLimit, b.program("culvert-agent"), append(agentFlags, "--server-address="+t.uplink, profiling))...)
+	return t.startAgent(limited(control.agentUser, agentMemoryLimit), b.program("culvert-agent"), append(agentFlags, "--server-address="+t.uplink, profiling)...)
 }
 
-// limited returns env's arguments for a program that is told of its memory limit as the chart tells it.
-func limited(mebibytes int, program string, flags []string) []string {
-	return append([]string{fmt.Sprintf("GOMEMLIMIT=%dMiB", mebibytes/4*3), program}, flags...)
+// limited tells a program of its memory limit as the chart tells it.
+func limited(user lab.User, mebibytes int) role {
+	return role{user, []string{"env", fmt.Sprintf("GOMEMLIMIT=%dMiB", mebibytes/4*3)}}
 }

@@ -25,7 +25,7 @@ func onRealCluster(measure func(context.Context, *bench, *lab.Lab) ([]*report.Ro
 				return nil, fmt.Errorf("make images: %w\n%s", err, output)
 			}
 		}
-		cluster, err := lab.Up(ctx, lab.Options{Name: labName})
+		cluster, err := lab.Up(ctx, lab.Options{Name: labName, Congestion: b.congestion})
 		if err != nil {
 			return nil, err
 		}

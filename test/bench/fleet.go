@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log"
-	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -73,8 +72,8 @@ func (f *fleetRun) row(title, unit string, targets ...report.Target) *report.Row
 
 func (f *fleetRun) prepare(ctx context.Context) error {
 	var starts errgroup.Group
-	starts.Go(func() error { return f.small.start(ctx, fleet.Options{Name: "bench-small", Bin: f.program("")}) })
-	starts.Go(func() error { return f.large.start(ctx, fleet.Options{Name: "bench-large", Bin: f.program("")}) })
+	starts.Go(func() error { return f.small.start(ctx, f.bench, fleet.Options{Name: "bench-small"}) })
+	starts.Go(func() error { return f.large.start(ctx, f.bench, fleet.Options{Name: "bench-large"}) })
 	if err := starts.Wait(); err != nil {
 		return err
 	}
@@ -93,7 +92,8 @@ func (f *fleetRun) prepare(ctx context.Context) error {
 	return f.link(ctx)
 }
 
-func (c *culvertFleet) start(ctx context.Context, o fleet.Options) (err error) {
+func (c *culvertFleet) start(ctx context.Context, b *bench, o fleet.Options) (err error) {
+	o.Bin, o.Congestion = b.program(""), b.congestion
 	if c.Rig, err = fleet.Up(ctx, o); err != nil {
 		return err
 	}
@@ -137,7 +137,7 @@ func (c *culvertFleet) close(failure error) error {
 func (f *fleetRun) link(ctx context.Context) error {
 	links, ctx := errgroup.WithContext(ctx)
 	links.Go(func() error { return f.large.link(ctx) })
-	if slices.ContainsFunc(f.contenders, func(c contender) bool { return c.name == konnectivity }) {
+	if _, ok := f.contender(konnectivity); ok {
 		links.Go(func() error { return f.startRival(ctx) })
 	}
 	return links.Wait()

@@ -116,7 +116,7 @@ func (f *fleetRun) growthRows(title, unit string, limit float64) (add func(small
 }
 
 func (f *fleetRun) measureIdle(ctx context.Context) error {
-	const settle, twoHeartbeats = 3 * time.Second, 25 * time.Second
+	const settle, twoHeartbeats = 3 * time.Second, 2 * heartbeat
 	if err := testbed.Sleep(ctx, settle); err != nil {
 		return err
 	}

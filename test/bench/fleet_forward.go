@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
 	"time"
 
 	"culvert.dev/culvert/test/bench/internal/report"
@@ -44,7 +46,7 @@ func (f *fleetRun) measureForwarding(ctx context.Context) error {
 	const warmUp, span = 250 * time.Millisecond, 750 * time.Millisecond
 	for _, d := range directions() {
 		title := "One stream " + string(d) + " through a second replica"
-		speed, ratio := f.row(title, "MB/s"), f.row(title+", over a local one", "ratio", report.AtLeast(0.5))
+		speed, ratio := f.row(title, "MB/s"), f.row(title+", over a local one", "ratio", report.AtLeast(0.7))
 		for round := range f.rounds {
 			var rates [2]float64
 			for i := range replicas {
@@ -73,12 +75,19 @@ func (f *fleetRun) addRealAgent(ctx context.Context) (*tunnel, error) {
 	if _, err := rig.AddNode(ctx, host.Name, host.IPv4(), lab.EdgeLabel, "true"); err != nil {
 		return nil, err
 	}
-	kubeconfig, err := rig.Kubeconfig("system:node:"+host.Name, "system:nodes")
+	kubelets, err := rig.Kubeconfig("system:node:"+host.Name, "system:nodes")
 	if err != nil {
 		return nil, err
 	}
-	err = host.Start("agent", f.program("culvert-agent"), "--kubeconfig="+kubeconfig, "--node-name="+host.Name, "--state-dir="+host.Path("state"))
-	if err != nil {
+	home := filepath.Join(f.dir, "forwarded")
+	kubeconfig := filepath.Join(home, "kubeconfig")
+	credential, readErr := os.ReadFile(kubelets)
+	user, err := rig.ChartUser(ctx, "culvert-agent")
+	if err := errors.Join(err, readErr, os.Mkdir(home, 0o700), os.WriteFile(kubeconfig, credential, 0o600), user.Own(home)); err != nil {
+		return nil, err
+	}
+	command := user.Command(f.program("culvert-agent"), "--kubeconfig="+kubeconfig, "--node-name="+host.Name, "--state-dir="+filepath.Join(home, "state"))
+	if err := host.Start("agent", "env", command...); err != nil {
 		return nil, err
 	}
 	target, err := host.Listen("tcp4", fmt.Sprint(":", kubeletPort))

@@ -26,9 +26,9 @@ func (f *fleetRun) startRival(ctx context.Context) error {
 		return err
 	}
 	ca, cert, key := rig.Path("ca.crt"), host.Path("tls.crt"), host.Path("tls.key")
-	err = errors.Join(pair.Save(host.Path("tls")), host.Start("server", "env", "-i", f.program("bench/konnectivity-server"),
+	err = errors.Join(pair.Save(host.Path("tls")), host.Start("server", "env", append([]string{"-i"}, containerRoot().Command(f.program("bench/konnectivity-server"),
 		"--v=0", "--mode=http-connect", "--uds-name="+f.rival.socket, "--server-port=0", "--proxy-strategies=destHost", "--enable-profiling",
-		"--cluster-ca-cert="+ca, "--cluster-cert="+cert, "--cluster-key="+key))
+		"--cluster-ca-cert="+ca, "--cluster-cert="+cert, "--cluster-key="+key)...)...))
 	if err = errors.Join(err, f.rival.observe(host.PID("server"))); err != nil {
 		return err
 	}

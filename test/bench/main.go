@@ -102,7 +102,7 @@ func parseFlags() (o options, err error) {
 	rows := flag.String("rows", names(sections(), sectionName), "what to measure; a name's first word stands for all that share it")
 	chosen := flag.String("contenders", names(contenders(), contender.String), "whom to measure")
 	flag.IntVar(&o.rounds, "rounds", 5, "samples for each figure; the slowest rows take about half as many")
-	flag.DurationVar(&o.idle, "idle", 2*time.Minute, "the shortest time to watch idle agents")
+	flag.DurationVar(&o.idle, "idle", idleCycle, "watch idle agents for a whole number of such periods")
 	flag.StringVar(&o.congestion, "congestion", "cubic", "the hosts' default TCP congestion control")
 	flag.StringVar(&o.profiles, "profiling", "", "write CPU and heap profiles of Culvert to this `directory`; they cost it some speed")
 	flag.StringVar(&o.results, "json", "../../dist/bench.json", "write every sample to this `file`")
@@ -114,6 +114,9 @@ func parseFlags() (o options, err error) {
 
 	if o.rounds < 1 {
 		return o, errors.New("-rounds: want at least 1")
+	}
+	if o.idle <= 0 {
+		return o, errors.New("-idle: want a time above zero")
 	}
 	if o.congestion == "" {
 		return o, errors.New("-congestion: want a name, such as cubic or bbr")

@@ -8,6 +8,7 @@ import (
 	"log"
 	"net/http"
 	"net/url"
+	"os"
 	"strings"
 	"time"
 
@@ -30,11 +31,11 @@ func measureMembers(ctx context.Context, b *bench) (_ []*report.Row, err error) 
 	}
 	hub := &culvertFleet{}
 	defer func() { err = errors.Join(err, hub.close(err)) }()
-	if err := hub.start(ctx, fleet.Options{Name: "bench-members", Bin: b.program(""), Members: true}); err != nil {
+	if err := hub.start(ctx, b, fleet.Options{Name: "bench-members", Members: true}); err != nil {
 		return nil, err
 	}
 	log.Print("members: listing")
-	rows, err := hub.measureList(ctx, b.rounds)
+	rows, err := hub.measureList(ctx, b)
 	if err != nil {
 		return nil, err
 	}
@@ -43,12 +44,16 @@ func measureMembers(ctx context.Context, b *bench) (_ []*report.Row, err error) 
 	return append(rows, more...), err
 }
 
-func (c *culvertFleet) measureList(ctx context.Context, rounds int) ([]*report.Row, error) {
+func (c *culvertFleet) measureList(ctx context.Context, b *bench) ([]*report.Row, error) {
 	self, err := c.AddMembers(ctx, "self", 1)
 	if err != nil {
 		return nil, err
 	}
-	err = errors.Join(c.JoinSelf(ctx, self[0]), fleet.Each(ctx, listedObjects, func(ctx context.Context, i int) error {
+	home, err := os.MkdirTemp(b.dir, "member-")
+	if err != nil {
+		return nil, err
+	}
+	err = errors.Join(c.JoinSelf(ctx, self[0], home), fleet.Each(ctx, listedObjects, func(ctx context.Context, i int) error {
 		_, err := c.Client.CoreV1().ConfigMaps(metav1.NamespaceDefault).Create(ctx, listedObject(i), metav1.CreateOptions{})
 		return err
 	}))
@@ -70,7 +75,7 @@ func (c *culvertFleet) measureList(ctx context.Context, rounds int) ([]*report.R
 		report.NewRow(title+", directly", "ms"), report.NewRow(title+", through the tunnel", "ms"),
 		report.NewRow(title+", through the tunnel over directly", "ratio", report.AtMost(1.2)),
 	}
-	for range rounds {
+	for range b.rounds {
 		var times [2][]float64
 		for i := range 2 * pairs {
 			which := (i + 1) / 2 % 2 // direct, tunnelled, tunnelled, direct, ...
@@ -124,7 +129,6 @@ func (c *culvertFleet) measureManyMembers(ctx context.Context, profiles string) 
 		return nil, err
 	}
 	full, memoryErr := c.memory(ctx, profiles, "members")
-	const heartbeat = 12500 * time.Millisecond
 	idle, err := c.cpuDuring(func() error { return testbed.Sleep(ctx, heartbeat) })
 
 	var rows []*report.Row

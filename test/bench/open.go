@@ -33,7 +33,7 @@ func measureOpens(ctx context.Context, b *bench) ([]*report.Row, error) {
 		return sample(byConnect, t, func() (net.Conn, error) {
 			ctx, cancel := context.WithTimeout(ctx, openLimit)
 			defer cancel()
-			return connect(ctx, t.socket, t.target())
+			return t.dial(ctx, t.socket, t.target())
 		})
 	})
 	if err != nil {

@@ -24,7 +24,7 @@ func measureThroughput(ctx context.Context, b *bench) ([]*report.Row, error) {
 		speed := report.NewRow("One stream "+string(d), "MB/s", report.AtLeast(2.5, konnectivity),
 			report.AtLeast(2.5, remotedialer), report.AtLeast(1.2, yamux), report.AtLeast(0.8, floor))
 		cost := report.NewRow("CPU of server plus agent, "+string(d), "s/GB", report.AtMost(0.4, konnectivity))
-		total := report.NewRow("64 streams "+string(d), "MB/s", report.AtLeast(2, konnectivity, remotedialer))
+		total := report.NewRow("64 streams "+string(d), "MB/s", report.AtLeast(2, konnectivity, remotedialer), report.AtLeast(0.8, floor))
 		if d == fromEdge {
 			speed.Chart, cost.Chart = report.Higher, report.Lower
 		}

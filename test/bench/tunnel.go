@@ -9,13 +9,14 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"culvert.dev/culvert/test/bench/internal/testbed"
+	"culvert.dev/culvert/test/lab"
 	"culvert.dev/culvert/test/testkit"
 )
 
@@ -58,7 +59,7 @@ func (b *bench) start(ctx context.Context, c contender, path testbed.Path, serve
 			err = fmt.Errorf("starting %s: %w", c, err)
 		}
 	}()
-	t := &tunnel{Site: site, dial: connect, name: c.name, socket: filepath.Join(site.Dir, "connect.sock"), arrivals: map[uint64]chan<- net.Conn{}}
+	t := &tunnel{Site: site, dial: connect, name: c.name, socket: serverSide.in(site, "connect.sock"), arrivals: map[uint64]chan<- net.Conn{}}
 	target, err := site.Edge.Listen(ctx, net.ListenConfig{}, fmt.Sprint(":", kubeletPort))
 	if err != nil {
 		return nil, err
@@ -79,10 +80,27 @@ func (b *bench) start(ctx context.Context, c contender, path testbed.Path, serve
 	}, t.server, t.agent)
 }
 
-func (t *tunnel) startServer(ctx context.Context, program string, args ...string) (err error) {
-	if t.server, err = t.Start(t.Cloud, "server", program, args...); err != nil {
+// A role is how one side of a tunnel runs.
+type role struct {
+	user    lab.User
+	wrapper []string // a command that prepares for it as root, and runs its own last arguments
+}
+
+func (t *tunnel) run(host *testbed.Host, s side, r role, program string, args []string) (*testbed.Process, error) {
+	if err := r.user.Own(s.in(t.Site)); err != nil {
+		return nil, err
+	}
+	return t.Start(host, string(s), slices.Concat(r.wrapper, r.user.Command(program, args...))...)
+}
+
+func (t *tunnel) startServer(ctx context.Context, r role, program string, args ...string) (err error) {
+	if t.server, err = t.run(t.Cloud, serverSide, r, program, args); err != nil {
 		return err
 	}
+	return t.awaitServer(ctx)
+}
+
+func (t *tunnel) awaitServer(ctx context.Context) error {
 	return testbed.Await(ctx, startLimit, func() error {
 		if !t.Cloud.Listening(linkPort) {
 			return errors.New("the server does not listen for agents")
@@ -91,8 +109,8 @@ func (t *tunnel) startServer(ctx context.Context, program string, args ...string
 	}, t.server)
 }
 
-func (t *tunnel) startAgent(program string, args ...string) (err error) {
-	t.agent, err = t.Start(t.Edge, "agent", program, args...)
+func (t *tunnel) startAgent(r role, program string, args ...string) (err error) {
+	t.agent, err = t.run(t.Edge, agentSide, r, program, args)
 	return err
 }
 

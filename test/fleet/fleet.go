@@ -41,6 +41,8 @@ type Options struct {
 	// Bin holds culvert-server and the Simulator.
 	Bin       string
 	APIServer lab.APIServer
+	// Congestion is the lab's.
+	Congestion string
 	// Members lets member clusters join.
 	Members bool
 	// ViaAPIServer sends every link through the apiserver.
@@ -58,6 +60,7 @@ type Rig struct {
 	members     bool
 	via         string
 	environment []string // what the chart sets for the server
+	user        lab.User // as whom it runs the server
 	kubelets    net.Listener
 	servers     []*Server
 	nodes       int
@@ -65,7 +68,7 @@ type Rig struct {
 
 // Up returns a rig with no server and no node. The caller closes it.
 func Up(ctx context.Context, o Options) (*Rig, error) {
-	cluster, err := lab.Up(ctx, lab.Options{Name: o.Name, Bare: true, APIServer: o.APIServer})
+	cluster, err := lab.Up(ctx, lab.Options{Name: o.Name, Bare: true, APIServer: o.APIServer, Congestion: o.Congestion})
 	if err != nil {
 		return nil, err
 	}
@@ -111,7 +114,8 @@ func (r *Rig) install(ctx context.Context) (err error) {
 			r.environment = append(r.environment, variable.Name+"="+variable.Value)
 		}
 	}
-	return nil
+	r.user, err = r.ChartUser(ctx, servers.Name)
+	return err
 }
 
 // addSites gives each connection that leaves the host the next site's address.

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -74,17 +75,20 @@ func (r *Rig) JoinMembers(ctx context.Context, members []Member) error {
 }
 
 // JoinSelf starts a real culvert-agent at the sites, for which the rig's own apiserver is the member's.
-func (r *Rig) JoinSelf(ctx context.Context, m Member) error {
+// The agent's user gets the folder home, and must be able to reach it.
+func (r *Rig) JoinSelf(ctx context.Context, m Member, home string) error {
 	hash, err := r.caHash(ctx)
 	if err != nil {
 		return err
 	}
 	_, err = r.Client.CoreV1().Secrets(metav1.NamespaceDefault).Create(ctx, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: m.Name}}, metav1.CreateOptions{})
-	if err := errors.Join(err, os.WriteFile(r.Sites.Path("token"), []byte(m.Token), 0o600)); err != nil {
+	admin, readErr := os.ReadFile(r.AdminKubeconfig())
+	user, kubeconfig, token := lab.NonRoot(), filepath.Join(home, "kubeconfig"), filepath.Join(home, "token")
+	if err := errors.Join(err, readErr, os.WriteFile(kubeconfig, admin, 0o600), os.WriteFile(token, []byte(m.Token), 0o600), user.Own(home)); err != nil {
 		return err
 	}
-	return r.Sites.Start(m.Name, r.program("culvert-agent"), "member", "--kubeconfig="+r.AdminKubeconfig(), "--name="+m.Name, "--instance=only",
-		"--namespace=default", "--secret="+m.Name, "--server-address="+r.servers[0].Host.IPv4().String(), "--ca-hash="+hash, "--token-file="+r.Sites.Path("token"))
+	return r.Sites.Start(m.Name, "env", user.Command(r.program("culvert-agent"), "member", "--kubeconfig="+kubeconfig, "--name="+m.Name, "--instance=only",
+		"--namespace=default", "--secret="+m.Name, "--server-address="+r.servers[0].Host.IPv4().String(), "--ca-hash="+hash, "--token-file="+token)...)
 }
 
 func (r *Rig) caHash(ctx context.Context) (string, error) {

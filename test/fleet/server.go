@@ -56,11 +56,11 @@ func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	if err := errors.Join(r.writeServerKubeconfig(host), r.listReplica(ctx, host)); err != nil {
 		return nil, err
 	}
-	s.command = slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, r.environment, []string{
-		r.program("culvert-server"), "--kubeconfig=" + host.Path("kubeconfig"), "--node-name=" + host.Name, "--state-dir=" + host.Path("state"),
-		"--server-address=" + r.servers[0].Host.IPv4().String(), "--connect-socket=" + s.Socket, "--profiling",
-		fmt.Sprint("--members=", r.members), "--link-via-apiserver=" + r.via,
-	})
+	s.command = slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, r.environment, r.user.Command(
+		r.program("culvert-server"), "--kubeconfig="+host.Path("kubeconfig"), "--node-name="+host.Name, "--state-dir="+host.Path("state"),
+		"--server-address="+r.servers[0].Host.IPv4().String(), "--connect-socket="+s.Socket, "--profiling",
+		fmt.Sprint("--members=", r.members), "--link-via-apiserver="+r.via,
+	))
 	return s, s.Start(ctx)
 }
 

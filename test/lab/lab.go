@@ -61,6 +61,9 @@ type Options struct {
 	Keep bool
 	// APIServer is the apiserver's first configuration.
 	APIServer APIServer
+	// Congestion is the hosts' default TCP congestion control. Without it they use
+	// cubic through their gateway, and the real host's on their own network.
+	Congestion string
 	// Progress gets a line for each step.
 	Progress io.Writer
 }
@@ -70,12 +73,13 @@ type Lab struct {
 	// Client acts as the cluster's administrator.
 	Client kubernetes.Interface
 
-	name     string
-	dir      string
-	progress io.Writer
-	ca       *authority
-	config   *rest.Config
-	janitor  *janitor // nil unless this process owns the lab
+	name       string
+	dir        string
+	progress   io.Writer
+	congestion string
+	ca         *authority
+	config     *rest.Config
+	janitor    *janitor // nil unless this process owns the lab
 
 	wiring sync.Mutex // held while picking a free address
 }
@@ -86,6 +90,7 @@ func Up(ctx context.Context, o Options) (*Lab, error) {
 	if err != nil {
 		return nil, err
 	}
+	l.congestion = o.Congestion
 	if o.Progress != nil {
 		l.progress = o.Progress
 	}

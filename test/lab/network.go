@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -119,7 +120,7 @@ func (l *Lab) AddHost(ctx context.Context, name string, network Network) (*Host,
 		return nil, err
 	}
 	gateway4, gateway6 := network.Address(routerNumber)
-	return h, h.IP(ctx, append(bringUp("eth0", v4, v6), defaultRoutes(gateway4, gateway6)...)...)
+	return h, h.IP(ctx, append(bringUp("eth0", v4, v6), l.routes(v4, gateway4, gateway6)...)...)
 }
 
 // Remove ends all that runs on the host, and unplugs it.
@@ -179,13 +180,18 @@ func bringUp(device string, addresses ...netip.Addr) []string {
 	return commands
 }
 
-// defaultRoutes also choose cubic, as most distributions do. A namespace cannot
-// set that as its default unless the real host allows it.
-func defaultRoutes(gateways ...netip.Addr) []string {
+// routes also choose the congestion control: cubic, as most distributions do. A
+// namespace cannot set that as its default unless the real host allows it.
+func (l *Lab) routes(own netip.Addr, gateways ...netip.Addr) []string {
 	var commands []string
+	if l.congestion != "" && own.IsValid() {
+		for _, route := range []string{onLink(own).Masked().String() + " dev eth0", "local " + own.String() + " dev eth0", "local 127.0.0.1 dev lo"} {
+			commands = append(commands, "route replace "+route+" congctl "+l.congestion)
+		}
+	}
 	for _, gateway := range gateways {
 		if gateway.IsValid() {
-			commands = append(commands, fmt.Sprintf("route replace default via %s congctl cubic", gateway))
+			commands = append(commands, fmt.Sprintf("route replace default via %s congctl %s", gateway, cmp.Or(l.congestion, "cubic")))
 		}
 	}
 	return commands

@@ -48,7 +48,7 @@ func (l *Lab) addSite(ctx context.Context, spec NodeSpec) error {
 	if err := errors.Join(Site{nat}.SetReach(ctx, spec.Reach), h.markOwnTraffic(ctx)); err != nil {
 		return err
 	}
-	if err := h.IP(ctx, append(bringUp("eth0", v4, v6), defaultRoutes(gateway4, gateway6)...)...); err != nil {
+	if err := h.IP(ctx, append(bringUp("eth0", v4, v6), l.routes(v4, gateway4, gateway6)...)...); err != nil {
 		return err
 	}
 	return h.update(func(r *record) { r.IPv4, r.IPv6 = v4, v6 })

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -15,6 +16,9 @@ import (
 
 // Process is a program running on a Host.
 type Process struct {
+	// Forks makes CPU and memory count the process's living descendants too.
+	Forks bool
+
 	host   *Host
 	cmd    *exec.Cmd
 	log    string
@@ -70,14 +74,30 @@ func (p *Process) lastWords() string {
 	return fmt.Sprintf("%s ends with:\n%s", filepath.Base(p.log), log[max(0, len(log)-1500):])
 }
 
+// total adds up a figure over all that counts as the process.
+func (p *Process) total(pid int, read func(pid int) (int64, error)) (int64, error) {
+	sum, err := read(pid)
+	if err != nil || !p.Forks {
+		return sum, errors.Join(err, p.Err())
+	}
+	children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", pid))
+	for child := range strings.FieldsSeq(string(children)) {
+		pid, _ := strconv.Atoi(child)
+		more, childErr := p.total(pid, read)
+		sum, err = sum+more, errors.Join(err, childErr)
+	}
+	return sum, err
+}
+
 // CPU returns the user and system time of all the process's threads so far.
 func (p *Process) CPU() (time.Duration, error) {
-	clock := int32(^p.cmd.Process.Pid<<3 | 2) // What clock_getcpuclockid(3) computes.
-	var used unix.Timespec
-	if err := unix.ClockGettime(clock, &used); err != nil {
-		return 0, errors.Join(err, p.Err())
-	}
-	return time.Duration(used.Nano()), nil
+	used, err := p.total(p.cmd.Process.Pid, func(pid int) (int64, error) {
+		clock := int32(^pid<<3 | 2) // What clock_getcpuclockid(3) computes.
+		var used unix.Timespec
+		err := unix.ClockGettime(clock, &used)
+		return used.Nano(), err
+	})
+	return time.Duration(used), err
 }
 
 // Resident returns the process's resident memory in bytes.
@@ -91,16 +111,18 @@ func (p *Process) Anonymous() (int64, error) { return p.memory("RssAnon:") }
 func (p *Process) PeakResident() (int64, error) { return p.memory("VmHWM:") }
 
 func (p *Process) memory(field string) (int64, error) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
-	if err != nil {
-		return 0, errors.Join(err, p.Err())
-	}
-	_, value, _ := strings.Cut(string(status), field)
-	var kib int64
-	if _, err := fmt.Sscan(value, &kib); err != nil {
-		return 0, fmt.Errorf("reading %s %w", field, err)
-	}
-	return kib << 10, nil
+	return p.total(p.cmd.Process.Pid, func(pid int) (int64, error) {
+		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		if err != nil {
+			return 0, err
+		}
+		_, value, _ := strings.Cut(string(status), field)
+		var kib int64
+		if _, err := fmt.Sscan(value, &kib); err != nil {
+			return 0, fmt.Errorf("reading %s %w", field, err)
+		}
+		return kib << 10, nil
+	})
 }
 
 // SocketMemory returns the bytes that the kernel holds or has set aside for the queues of the

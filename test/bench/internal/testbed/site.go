@@ -46,7 +46,7 @@ func NewSite(ctx context.Context, dir string, number int, path Path) (*Site, err
 }
 
 func (s *Site) build(ctx context.Context) (err error) {
-	if err := os.MkdirAll(s.Dir, 0o700); err != nil {
+	if err := os.MkdirAll(s.Dir, 0o711); err != nil {
 		return err
 	}
 	if s.Cloud, err = s.newHost(); err != nil {
@@ -130,8 +130,8 @@ func (s *Site) newHost() (*Host, error) {
 }
 
 // Start runs a program on a host until the site is closed. Its log is name.log.
-func (s *Site) Start(h *Host, name, program string, args ...string) (*Process, error) {
-	p, err := h.Start(filepath.Join(s.Dir, name+".log"), program, args...)
+func (s *Site) Start(h *Host, name string, command ...string) (*Process, error) {
+	p, err := h.Start(filepath.Join(s.Dir, name+".log"), command[0], command[1:]...)
 	if err == nil {
 		s.onClose(p.Kill)
 	}
