@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"log"
 	"math/rand/v2"
 	"time"
 
@@ -112,14 +113,20 @@ func (e echoTrial) run(ctx context.Context, t *tunnel, d direction, rounds int, 
 			delays, err = terminal.typeFor(ctx, e.span)
 			return err
 		})
-		if err != nil {
+		if err != nil && t.name != report.Subject && ctx.Err() == nil {
+			// On the far line a peer's own timeout can end its link, as yamux's does.
+			log.Printf("%s failed during its copy %s, %s, so it has fewer samples: %v", t.name, d, e.label, err)
+			break
+		} else if err != nil {
 			return err
 		}
 		rows.median.Add(t.name, report.Median(delays))
 		rows.fill.Add(t.name, 100*rate/e.path.BytesPerSecond())
 		all = append(all, delays...)
 	}
-	rows.tail.Add(t.name, report.Percentile(all, 99))
+	if len(all) > 0 {
+		rows.tail.Add(t.name, report.Percentile(all, 99))
+	}
 	return nil
 }
 
