@@ -20,8 +20,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
+	"culvert.dev/culvert/pkg/agent/internal/metrics"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/linkclient"
 	"culvert.dev/culvert/pkg/internal/memberapi"
@@ -50,13 +49,13 @@ type Options struct {
 	Link link.Config
 	// MaxRetry is the longest wait between attempts to link. Zero means 20 s.
 	MaxRetry time.Duration
-	// Registerer, unless nil, gets the count of streams.
-	Registerer prometheus.Registerer
 	// Observe, unless nil, is called with nil after each greeting from a server,
 	// and with the cause after each attempt that left the agent without a link.
 	// It must not block.
 	Observe func(cause error)
 
+	// outcomes, unless nil, gets the count of streams.
+	outcomes *metrics.Counts
 	// tasks are added by ForNode and ForMember.
 	tasks []task
 	// obstacle, unless nil, may know a deeper cause of a missing link than the
@@ -80,7 +79,7 @@ type Agent struct {
 
 // New returns an agent that does nothing until it runs.
 func New(options Options) *Agent {
-	a := &Agent{options: options, streams: newStreamServer(options.Dial, options.Registerer)}
+	a := &Agent{options: options, streams: newStreamServer(options.Dial, cmp.Or(options.outcomes, new(metrics.Counts)))}
 	hello := link.Meta{}
 	if options.Instance != "" {
 		hello[memberapi.InstanceKey] = options.Instance

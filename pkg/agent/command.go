@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/rest"
 
+	"culvert.dev/culvert/pkg/agent/internal/metrics"
 	"culvert.dev/culvert/pkg/agent/internal/node"
 	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/kube"
@@ -117,8 +118,8 @@ func (o *nodeCommand) run(ctx context.Context) error {
 	})
 	<-loaded
 
-	registry := daemon.NewRegistry()
-	options.Link, options.Registerer = o.linkConfig(), registry
+	outcomes := new(metrics.Counts)
+	options.Link, options.outcomes = o.linkConfig(), outcomes
 	agent := New(options)
 	tasks.Go(func() { agent.Run(ctx) })
 	tasks.Go(func() {
@@ -128,7 +129,7 @@ func (o *nodeCommand) run(ctx context.Context) error {
 			}
 		})
 	})
-	if err := o.serveHealth(ctx, registry, agent.ready); err != nil || parent.Err() != nil {
+	if err := o.serveHealth(ctx, outcomes, agent.ready); err != nil || parent.Err() != nil {
 		return err
 	}
 	return context.Cause(ctx)

@@ -13,6 +13,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/agent/internal/member"
+	"culvert.dev/culvert/pkg/agent/internal/metrics"
 	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
@@ -99,9 +100,9 @@ func (o *memberCommand) run(ctx context.Context) error {
 	waiting := func(cause error) { ready.Set(func() error { return cause }) }
 	waiting(errors.New("reading its own cluster's ID and Secret"))
 
-	registry := daemon.NewRegistry()
+	outcomes := new(metrics.Counts)
 	tasks, ctx := errgroup.WithContext(ctx)
-	tasks.Go(func() error { return o.serveHealth(ctx, registry, func() error { return ready.Get()() }) })
+	tasks.Go(func() error { return o.serveHealth(ctx, outcomes, func() error { return ready.Get()() }) })
 	tasks.Go(func() error {
 		options, err := ForMember(ctx, Member{
 			Name:     o.name,
@@ -116,7 +117,7 @@ func (o *memberCommand) run(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		options.Link, options.Registerer = o.linkConfig(), registry
+		options.Link, options.outcomes = o.linkConfig(), outcomes
 		agent := New(options)
 		ready.Set(agent.ready)
 		agent.Run(ctx)

@@ -8,10 +8,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/pflag"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/agent/internal/metrics"
 	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/link"
 )
@@ -39,21 +39,20 @@ func (p *processFlags) linkConfig() link.Config {
 }
 
 // serveHealth waits for a port that another program has, since the tunnel works without it.
-func (p *processFlags) serveHealth(ctx context.Context, registry *prometheus.Registry, ready func() error) error {
-	registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "culvert_agent_linked",
-		Help: "Whether the agent has a link to a server.",
-	}, func() float64 {
-		if ready() != nil {
-			return 0
+func (p *processFlags) serveHealth(ctx context.Context, outcomes *metrics.Counts, ready func() error) error {
+	scrape := metrics.Handler(func(page metrics.Page) {
+		var linked float64
+		if ready() == nil {
+			linked = 1
 		}
-		return 1
-	}))
+		page.Gauge("culvert_agent_linked", "Whether the agent has a link to a server.", linked)
+		page.CounterBy("culvert_agent_streams_total", "Streams that a server opened, by outcome.", "outcome", outcomes)
+	})
 	for told := false; ; told = true {
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", p.healthAddress)
 		switch {
 		case err == nil:
-			return daemon.ServeStatus(ctx, listener, daemon.StatusRoutes(registry, ready, p.profiling))
+			return daemon.ServeStatus(ctx, listener, daemon.StatusRoutes(scrape, ready, p.profiling))
 		case !errors.Is(err, syscall.EADDRINUSE):
 			return fmt.Errorf("--health-address: %w", err)
 		case !told:

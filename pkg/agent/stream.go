@@ -7,10 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/agent/internal/metrics"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/internal/throttle"
@@ -20,15 +19,11 @@ import (
 type streamServer struct {
 	dial     func(context.Context, link.Target) (net.Conn, error)
 	open     atomic.Int64
-	outcomes *prometheus.CounterVec
+	outcomes *metrics.Counts
 	repeats  *throttle.Repeats
 }
 
-func newStreamServer(dial func(context.Context, link.Target) (net.Conn, error), registerer prometheus.Registerer) *streamServer {
-	outcomes := promauto.With(registerer).NewCounterVec(prometheus.CounterOpts{
-		Name: "culvert_agent_streams_total",
-		Help: "Streams that a server opened, by outcome.",
-	}, []string{"outcome"})
+func newStreamServer(dial func(context.Context, link.Target) (net.Conn, error), outcomes *metrics.Counts) *streamServer {
 	return &streamServer{dial: dial, outcomes: outcomes, repeats: throttle.New(time.Minute, 10)}
 }
 
@@ -42,7 +37,7 @@ func (s *streamServer) serve(ctx context.Context, stream *link.Stream) {
 		return
 	}
 	conn = socket.Adopt(conn)
-	s.outcomes.WithLabelValues("Connected").Inc()
+	s.outcomes.Add("Connected")
 	stream.Confirm()
 	if _, _, err := link.Join(stream, conn); err != nil {
 		klog.FromContext(ctx).V(4).Info("A stream ended early", "port", stream.Target().Port, "cause", err)
@@ -54,7 +49,7 @@ func (s *streamServer) refuse(ctx context.Context, stream *link.Stream, cause er
 	if !ok {
 		refused = &link.Error{Code: link.CodeDialFailed, Message: cause.Error()}
 	}
-	s.outcomes.WithLabelValues(string(refused.Code)).Inc()
+	s.outcomes.Add(string(refused.Code))
 	if s.repeats.Allow(refused.Message) {
 		klog.FromContext(ctx).Info("Refused a stream", "cause", refused.Message)
 	}

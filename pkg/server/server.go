@@ -11,7 +11,6 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/tools/record"
 
-	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/server/internal/access"
 	"culvert.dev/culvert/pkg/server/internal/authority"
@@ -59,7 +58,7 @@ type server struct {
 
 // newServer builds the parts and starts none. Each is given only parts that were built before it.
 func newServer(ctx context.Context, o *options, p parsed, d dependencies, opened *sockets) (*server, error) {
-	s := &server{options: o, parsed: p, dependencies: d, sockets: opened, id: strings.ToLower(rand.Text()[:12]), registry: daemon.NewRegistry()}
+	s := &server{options: o, parsed: p, dependencies: d, sockets: opened, id: strings.ToLower(rand.Text()[:12]), registry: newRegistry()}
 	s.buildReporter(ctx)
 	s.buildCluster(ctx)
 	if err := s.buildAuthority(); err != nil {

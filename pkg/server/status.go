@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
@@ -19,6 +21,13 @@ import (
 	"culvert.dev/culvert/pkg/server/internal/access"
 	"culvert.dev/culvert/pkg/server/internal/links"
 )
+
+// newRegistry returns a registry with the Go runtime's and the process's metrics.
+func newRegistry() *prometheus.Registry {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return registry
+}
 
 // ready names everything that keeps this replica from serving.
 func (s *server) ready() error {
@@ -52,7 +61,7 @@ func (s *server) logReadiness(ctx context.Context) {
 }
 
 func (s *server) serveStatus(ctx context.Context) error {
-	routes := daemon.StatusRoutes(s.registry, s.ready, s.profiling)
+	routes := daemon.StatusRoutes(promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{DisableCompression: true}), s.ready, s.profiling)
 	s.addPages(routes)
 
 	allowed := s.fence(&s.metrics)

@@ -60,7 +60,10 @@ func declaredMetrics(t *testing.T) map[string]metric {
 			return err
 		}
 		for _, call := range find[*ast.CallExpr](file) {
-			if kind, fields := metricOptions(call); kind != "" {
+			if method, ok := strings.CutPrefix(types.ExprString(call.Fun), "page."); ok && filepath.Dir(path) == filepath.Join(root, "pkg/agent") {
+				kind := strings.ToLower(strings.TrimSuffix(method, "By"))
+				metrics[text(call.Args[0])] = metric{kind, text(call.Args[1]), labelNames(call.Args[2 : len(call.Args)-1])}
+			} else if kind, fields := metricOptions(call); kind != "" {
 				found := metricsOf(file, call, kind, fields)
 				if len(found) == 0 {
 					t.Errorf(`%s: cannot read the metric %s; give Name and Help as literals, or a local function that takes (name, help, labels) and adds a prefix`,

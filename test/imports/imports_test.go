@@ -54,8 +54,9 @@ func TestForbiddenImports(t *testing.T) {
 			"github.com/coreos/go-iptables", "github.com/google/nftables", "github.com/miekg/dns", "github.com/vishvananda/netlink", "google.golang.org/grpc",
 		}},
 		{[]string{module + "cmd/culvert-agent"}, "the plugin's libraries are large", []string{module + "pkg/plugin", "k8s.io/cli-runtime"}},
-		{[]string{module + "cmd/culvert-agent"}, "most of a program stays resident, and these would add megabytes to an idle agent; use kube.Client", []string{
+		{[]string{module + "cmd/culvert-agent"}, "each would add megabytes to an idle agent's memory; use the packages kube and metrics", []string{
 			"k8s.io/client-go/kubernetes", "k8s.io/client-go/gentype", "k8s.io/client-go/tools/cache", "k8s.io/client-go/discovery", "k8s.io/client-go/applyconfigurations",
+			"github.com/prometheus/client_golang", "google.golang.org/protobuf",
 		}},
 		{[]string{module + "cmd/kubectl-culvert"}, "the typed clients double the build of each platform", []string{"k8s.io/client-go/kubernetes/typed"}},
 		{[]string{module + "cmd/kubectl-culvert"}, "the plugin speaks to no agent", []string{shared + "link"}},

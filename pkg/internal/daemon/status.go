@@ -11,29 +11,18 @@ import (
 	"net/http/pprof"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-
 	"culvert.dev/culvert/pkg/internal/inbound"
 )
 
 const maxStatusConnections, maxStatusConnectionsPerSource = 1024, 64
 
-// NewRegistry returns a registry with the Go runtime's and the process's metrics.
-func NewRegistry() *prometheus.Registry {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	return registry
-}
-
 // StatusRoutes serves /healthz, /metrics, and /readyz, whose body is the error
 // that ready returns.
-func StatusRoutes(registry *prometheus.Registry, ready func() error, profiling bool) *http.ServeMux {
+func StatusRoutes(metrics http.Handler, ready func() error, profiling bool) *http.ServeMux {
 	routes := http.NewServeMux()
 	routes.Handle("GET /healthz", verdict(func() error { return nil }))
 	routes.Handle("GET /readyz", verdict(ready))
-	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true}))
+	routes.Handle("GET /metrics", metrics)
 	if profiling {
 		routes.HandleFunc("/debug/pprof/", pprof.Index)
 		routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
