@@ -353,6 +353,7 @@ func (s *shop) testRenewalAndRemoval(t *testing.T) {
 	})
 	eventually(t, "the status", memberIs(t, shopName, "2 True/Linked True/Ready"))
 	check(t, contains(runPlugin(t, "status"), "MEMBER", "True"))
+	check(t, contains(runPlugin(t, "status", "-o", "json"), `"links"`, `"agentCongestion": "bbr"`))
 
 	shell := startKubectl(t, s.through("exec", "--stdin", lab.PodOn(shopNode), "--", "cat")...)
 	shell.echo(t, "before")

@@ -59,9 +59,12 @@ func TestAStartIsAwaitedAndAFaultIsNot(t *testing.T) {
 		"and none a while on":   {[]change{justInstalled, later(time.Minute)}, "failed NoReplica cp", []string{"kube-controller-manager"}},
 		"a quota not yet known": {[]change{justInstalled, refusePods("status unknown for quota: critical")}, both, nil},
 		"Pod Security":          {[]change{justInstalled, refusePods("violates PodSecurity")}, "failed NoReplica cp", []string{"enforce=privileged"}},
-		"pods that are pulled":  {[]change{podsMade}, server, []string{"waits for a server to write ConfigMap culvert-apiserver"}},
-		"a pull that fails":     {[]change{podsMade, noImage}, "failed ReplicaDown cp", []string{"waits for a server to write"}},
-		"a server that starts":  {[]change{podsMade, serverRuns}, server, nil},
+		"no NET_ADMIN at the edge": {[]change{unlink, func(f *facts) {
+			f.agentPods, f.refusedPods = nil, map[string]*corev1.Event{install.AgentName: {Message: "denied: NET_ADMIN is not allowed"}}
+		}}, "failed NoAgentPod shop", []string{"link.loadBBR to false"}},
+		"pods that are pulled": {[]change{podsMade}, server, []string{"waits for a server to write ConfigMap culvert-apiserver"}},
+		"a pull that fails":    {[]change{podsMade, noImage}, "failed ReplicaDown cp", []string{"waits for a server to write"}},
+		"a server that starts": {[]change{podsMade, serverRuns}, server, nil},
 		"one that never writes the ConfigMap": {[]change{podsMade, later(time.Hour), func(f *facts) {
 			whole := healthy(t)
 			f.replicas, f.info, f.links, f.noServer = whole.replicas, whole.info, map[string]statusapi.Link{}, false
