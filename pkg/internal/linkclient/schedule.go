@@ -20,9 +20,9 @@ const (
 const (
 	minRetry = 100 * time.Millisecond
 	// urgentRetry is the longest wait while streams wait for resumption. As they may
-	// wait for an hour, it grows by as much with each shortOutage, to maxUrgentRetry.
-	urgentRetry    = time.Second
-	maxUrgentRetry = 3 * time.Second
+	// wait for an hour, lateUrgentRetry takes over once the outage outlasts shortOutage.
+	urgentRetry     = time.Second
+	lateUrgentRetry = 3 * time.Second
 	// maxSleep bounds the harm of a clock that jumps while the client sleeps.
 	maxSleep = 10 * time.Minute
 	// stableAfter is how long a link must last for its loss to be a new outage.
@@ -171,8 +171,11 @@ func (sch *schedule) dueNow() { sch.due, sch.apiServerAt = time.Time{}, time.Tim
 // its cause and a long one costs little.
 func (sch *schedule) retry(now time.Time, s situation) time.Duration {
 	limit := min(max(now.Sub(sch.since)/2, s.effectiveSpread(), 2*minRetry), sch.maxRetry)
-	if s.urgent {
-		limit = min(limit, urgentRetry*(1+sch.outage(now)/shortOutage), maxUrgentRetry)
+	switch {
+	case s.urgent && sch.outage(now) < shortOutage:
+		limit = min(limit, urgentRetry)
+	case s.urgent:
+		limit = min(limit, lateUrgentRetry)
 	}
 	return max(limit/4+upTo(limit*3/4), minRetry)
 }
