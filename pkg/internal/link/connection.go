@@ -17,16 +17,20 @@ type tcpSocket interface {
 	Exists() bool
 	LimitUnsent(bytes int)
 	Delivered() bool
-	TCPInfo() (retransmits uint32, minRTT time.Duration)
+	TCPInfo() socket.TCPInfo
+	LimitRate(bytesPerSecond int)
+	Congestion() string
+	SetCongestion(name string) bool
 }
 
 // connection is what a session knows about one of its connections. readLoop is
 // its only reader, and closes it on return; whoever set writing is its only writer.
 type connection struct {
-	conn     net.Conn
-	wire     *wire // nil unless the caller used Wire
-	tcp      tcpSocket
-	firstRTT time.Duration
+	conn       net.Conn
+	wire       *wire // nil unless the caller used Wire
+	tcp        tcpSocket
+	firstRTT   time.Duration
+	congestion string // what the socket came with
 
 	// Owned by the reader.
 	frames       frameReader
@@ -38,17 +42,17 @@ type connection struct {
 	broken      error // the first failed write, which may have cut a frame short
 
 	// Guarded by the session's lock.
-	live        liveness
-	writing     bool
-	outbox      []byte // unsequenced frames to write
-	readOffset  int64  // of the next sequenced frame to arrive
-	receivedAt  time.Duration
-	acked       int64
-	ackDue      bool
-	ackAt       time.Duration // when a delayed ack falls due, or never
-	retransmits uint32
-	invited     bool // the acceptor has allowed a second connection
-	lingering   *time.Timer
+	live       liveness
+	writing    bool
+	outbox     []byte // unsequenced frames to write
+	readOffset int64  // of the next sequenced frame to arrive
+	receivedAt time.Duration
+	acked      int64
+	ackDue     bool
+	ackAt      time.Duration // when a delayed ack falls due, or never
+	settings   tcpSettings
+	invited    bool // the acceptor has allowed a second connection
+	lingering  *time.Timer
 }
 
 func newConnection(conn net.Conn) *connection {
@@ -61,7 +65,26 @@ func newConnection(conn net.Conn) *connection {
 	case tcpSocket:
 		c.tcp = beneath
 	}
+	c.congestion = c.tcp.Congestion()
 	return c
+}
+
+// configure tells TCP what has changed.
+func (c *connection) configure(to tcpSettings) {
+	if to.maxRate != c.settings.maxRate {
+		c.tcp.LimitRate(to.maxRate)
+	}
+	switch {
+	case to.slowStart == c.settings.slowStart || c.congestion != socket.BBR:
+	case to.slowStart == 0:
+		c.tcp.SetCongestion(socket.BBR)
+	default:
+		// BBR's window is too small for a long queue of others'. Reno's grows at once after BBR has just begun, which lifts the threshold of slow start.
+		c.tcp.SetCongestion("reno")
+		c.tcp.SetCongestion(socket.BBR)
+		c.tcp.SetCongestion("reno")
+	}
+	c.settings = to
 }
 
 func (c *connection) ackNow() { c.ackDue, c.ackAt = true, never }

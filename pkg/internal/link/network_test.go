@@ -1,13 +1,19 @@
 package link
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"io"
+	"math"
 	"math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -25,6 +31,7 @@ type path struct {
 	buffer  int           // bytes that a direction holds before Write blocks
 	loss    float64       // this share of packets is resent, and holds up those behind it
 	proxied bool          // the ends' kernels do not see that loss
+	queue   time.Duration // unless zero, the bottleneck drops packets that would wait longer
 	forget  time.Duration // a NAT drops everything once the path was idle this long
 
 	mu         sync.Mutex
@@ -44,14 +51,18 @@ type packet struct {
 
 // pathEnd is one end of a path. It holds the packets that travel towards it.
 type pathEnd struct {
-	net.Conn // The link sets no deadlines and asks for no addresses.
-	path     *path
-	peer     *pathEnd
-	incoming []packet
-	queued   int
-	busyTill time.Time
-	resent   uint32
-	closed   bool
+	net.Conn     // The link sets no deadlines and asks for no addresses.
+	path         *path
+	peer         *pathEnd
+	incoming     []packet
+	queued       int
+	busyTill     time.Time
+	resent       uint32
+	closed       bool
+	congestion   string
+	overflowedAt time.Time
+	maxRate      int
+	minRTT       time.Duration
 }
 
 func (p *path) ends() (a, b *pathEnd) {
@@ -86,13 +97,49 @@ func (e *pathEnd) send(data []byte) {
 		to.busyTill = to.busyTill.Add(time.Duration(len(data)) * time.Second / time.Duration(p.rate))
 	}
 	arrives := to.busyTill.Add(p.rtt / 2)
-	if p.random.Float64() < p.loss {
+	if p.random.Float64() < p.loss || p.queue > 0 && to.busyTill.Sub(now) > p.queue && e.overflows(now) {
 		arrives = arrives.Add(p.rtt * 5 / 4)
 		e.resent++
 	}
 	to.incoming = append(to.incoming, packet{data, arrives})
 	to.queued += len(data)
 	p.changed.Broadcast()
+}
+
+// overflows lets a full queue drop one packet in each round trip. More would change nothing.
+func (e *pathEnd) overflows(now time.Time) bool {
+	if now.Sub(e.overflowedAt) < e.path.rtt+e.path.queue {
+		return false
+	}
+	e.overflowedAt = now
+	return true
+}
+
+// runCubic sends a plain transfer through e's bottleneck until ctx ends, with the window of RFC 9438.
+func (e *pathEnd) runCubic(ctx context.Context, sent *atomic.Int64) {
+	const step = 4 * time.Millisecond
+	p, other := e.path, &pathEnd{path: e.path}
+	window, peak, cutAt := 10.0, 0.0, time.Time{}
+	for ; ctx.Err() == nil; time.Sleep(step) {
+		p.mu.Lock()
+		now := time.Now()
+		queue := max(0, e.peer.busyTill.Sub(now))
+		rounds := step.Seconds() / (p.rtt + queue).Seconds()
+		switch {
+		case queue > p.queue && other.overflows(now):
+			window, peak, cutAt = window*0.7, window, now
+		case peak == 0:
+			window *= 1 + rounds/2
+		default:
+			window = max(window+rounds/2, peak+0.4*math.Pow(now.Sub(cutAt).Seconds()-math.Cbrt(peak*0.75), 3))
+		}
+		if queue <= p.queue {
+			bytes := window * packetPayload * rounds
+			e.peer.busyTill = now.Add(queue + time.Duration(bytes/float64(p.rate)*float64(time.Second)))
+			sent.Add(int64(bytes))
+		}
+		p.mu.Unlock()
+	}
 }
 
 func (e *pathEnd) Write(b []byte) (n int, err error) {
@@ -111,6 +158,11 @@ func (e *pathEnd) Write(b []byte) (n int, err error) {
 			size := min(len(b)-n, max(packetPayload, p.rate/5000))
 			e.send(append([]byte{}, b[n:n+size]...))
 			n += size
+			if rate := cmp.Or(e.maxRate, p.rate*5/4); p.queue > 0 { // TCP spaces its packets.
+				p.mu.Unlock()
+				time.Sleep(time.Duration(size) * time.Second / time.Duration(rate))
+				p.mu.Lock()
+			}
 		}
 	}
 	return n, nil
@@ -172,13 +224,26 @@ func (e *pathEnd) SetWriteDeadline(time.Time) error { return nil } // TLS sets o
 func (e *pathEnd) Exists() bool    { return true }
 func (e *pathEnd) LimitUnsent(int) {}
 
-func (e *pathEnd) TCPInfo() (total uint32, roundTrip time.Duration) {
+func (e *pathEnd) LimitRate(rate int) { e.path.change(func() { e.maxRate = rate }) }
+func (e *pathEnd) Congestion() string { return socket.BBR }
+
+func (e *pathEnd) SetCongestion(name string) bool {
+	e.path.change(func() { e.congestion = name })
+	return true
+}
+
+func (e *pathEnd) TCPInfo() (info socket.TCPInfo) {
 	e.path.change(func() {
 		if !e.path.proxied {
-			total, roundTrip = e.resent, e.path.rtt
+			info = socket.TCPInfo{Retransmits: e.resent, MinRTT: e.path.rtt, RTT: e.path.rtt}
+			if e.path.queue > 0 {
+				info.RTT += max(0, time.Until(e.peer.busyTill))
+				e.minRTT = min(cmp.Or(e.minRTT, info.RTT), info.RTT)
+				info.MinRTT = e.minRTT
+			}
 		}
 	})
-	return total, roundTrip
+	return info
 }
 
 func (e *pathEnd) Delivered() (all bool) {

@@ -1,6 +1,9 @@
 package link
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 const (
 	// The limit on bytes in flight starts at initialInFlight. It never falls below
@@ -21,8 +24,6 @@ const (
 	minQueueTarget = 5 * time.Millisecond
 	// baseLifetime is the least time between two routine measurements of the base delays.
 	baseLifetime = 10 * time.Second
-	// lossMemory is how long a retransmission marks the path as lossy.
-	lossMemory = 3 * time.Second
 
 	// A gain multiplies what the measured rate needs in flight. startupGain finds the
 	// path's rate on a new connection, and probeGain after the path has become faster.
@@ -35,8 +36,9 @@ const (
 	minGrowth = 1.125
 	// underusedRounds such rounds in a row mean that the path has become faster.
 	underusedRounds = 4
-	// congestedRounds rounds in a row with a long queue mean that the base is too low.
+	// congestedRounds rounds in a row with longQueue times the queue target mean that the queue is not ours.
 	congestedRounds = 8
+	longQueue       = 2
 )
 
 // pacer limits the bulk bytes in flight to what fills the path plus a short
@@ -49,7 +51,7 @@ const (
 //
 //   - Like LEDBAT (RFC 6817), it finds its queue from changes in the one-way
 //     delay, so that a queue in the other direction does not slow it. Unlike
-//     LEDBAT, it does not go on yielding to other traffic: see updateBase.
+//     LEDBAT, it does not go on yielding to other traffic: see competition.
 //   - Like BBR (draft-ietf-ccwg-bbr), it sizes the window as the best recent rate
 //     times the least round trip, starts with a high gain, and now and then
 //     drains its queue to measure that round trip again.
@@ -72,8 +74,11 @@ type pacer struct {
 	congested         int     // consecutive rounds with a long queue
 	drainTo           int     // if not zero, bulk data waits until less than this is in flight
 	probingBase       bool    // this round sets base
+	gaveWay, competed bool    // what led to that, if either did
 	lossy             bool
-	lossyUntil        time.Duration
+
+	loss        lossWatch
+	competition competition
 }
 
 type delays struct {
@@ -90,6 +95,7 @@ type round struct {
 	total    delays // of all samples; oneWay counts only what is above base
 	samples  int
 	rate     float64 // the best seen, in bytes a second
+	rateSum  float64 // of all samples
 	peak     int     // most bytes in flight
 	limited  bool    // data waited for the limit
 	received int     // bytes of the peer's frames, other than acknowledgements
@@ -132,20 +138,25 @@ func (p *pacer) quantum() int {
 	return max(minQuantum, min(p.limit/parts, maxQuantum))
 }
 
-// recordLoss records that TCP had to retransmit. That matters only if TCP's own round trip is
-// a large part of the link's, and so not on the short way to a proxy.
-func (p *pacer) recordLoss(now, tcpRoundTrip time.Duration) {
-	if tcpRoundTrip > p.base.roundTrip/3 {
-		p.lossyUntil = now + lossMemory
+// tcpSettings is what the pacer asks of TCP.
+type tcpSettings struct {
+	maxRate   int // in bytes a second, or zero for none
+	slowStart int // if not zero, TCP is to grow its window to the limit; it changes each time
+}
+
+func (p *pacer) tcpSettings() tcpSettings {
+	if p.competition.active() {
+		return tcpSettings{slowStart: p.competition.restarts}
 	}
+	return tcpSettings{maxRate: int(min(p.loss.maxRate, math.MaxInt32))}
 }
 
 // recordReceived records that n bytes came from the peer.
 func (p *pacer) recordReceived(n int) { p.current.received += n }
 
 // sample takes the delays of the acknowledged batch b. end is the offset after all that has
-// been sent so far. It reports whether a round ended.
-func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) bool {
+// been sent so far.
+func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) {
 	took.roundTrip = max(took.roundTrip, time.Microsecond)
 	if p.smoothedRTT == 0 {
 		p.smoothedRTT, p.minRTT, p.base, p.baseAt = took.roundTrip, took.roundTrip, took, now
@@ -158,6 +169,7 @@ func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) bool
 	p.current.total.roundTrip += took.roundTrip
 	p.current.total.oneWay += max(0, min(took.oneWay-p.base.oneWay, took.roundTrip))
 	p.current.rate = max(p.current.rate, rate)
+	p.current.rateSum += rate
 	p.current.peak = max(p.current.peak, b.inFlight)
 	if p.gain > 0 {
 		p.setLimit(max(float64(p.limit), min(p.gain*p.need(rate, p.base.roundTrip), 4*float64(b.inFlight))))
@@ -169,20 +181,48 @@ func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) bool
 		p.roundEnd = end // Only what is sent afterwards finds the queue empty.
 	}
 	if b.end <= p.roundEnd {
-		return false
+		return
 	}
 	least := minDelays(p.current.least, p.previous.least)
-	p.lossy = now < p.lossyUntil
-	if !p.probingBase {
-		p.adjustLimit(least)
+	p.lossy = p.loss.lossy(now) && !p.competition.active()
+	if p.probingBase {
+		p.setBase(least, now)
+	} else {
+		p.endRound(least, now)
 	}
-	p.updateBase(least, now)
 	p.previous, p.current, p.roundEnd = p.current, newRound(), end
-	return true
+}
+
+// endRound sets the limit, and decides whether to measure the base anew. For that the pacer drains its queue:
+//
+//   - now and then, because the two clocks drift apart;
+//   - after the path got shorter, because our queue hides by how much;
+//   - when sending less does not cure a delay. The cause is then a longer path or
+//     someone else's queue, and yielding to it would starve the link;
+//   - after a turn of competing.
+func (p *pacer) endRound(least delays, now time.Duration) {
+	drain := p.competition.round(outcome{
+		rate: p.current.rateSum / float64(p.current.samples), base: p.base.roundTrip, queue: p.current.least.oneWay - p.base.oneWay,
+		target: p.queueTarget(), crowded: p.base.roundTrip > p.minRTT*3/2, peak: p.current.peak, lostAt: p.loss.lostAt,
+	}, now)
+	if p.competition.on {
+		p.gain, p.congested = 0, 0
+		p.setLimit(p.competition.window)
+		return
+	}
+	p.adjustLimit(least, now)
+
+	shorter := least.oneWay < p.base.oneWay-p.queueTarget()
+	p.base = minDelays(p.base, least)
+	congested := !drain && max(p.congested, p.loss.congested) >= congestedRounds
+	if drain || shorter || congested || now-p.baseAt > p.lifetime() {
+		p.drainTo, p.probingBase, p.congested = max(p.current.peak/8, 2*minQuantum), true, 0
+		p.gaveWay, p.competed = congested && p.current.peak >= minInFlight, drain
+	}
 }
 
 // adjustLimit sets the limit from the least delays of the last two rounds.
-func (p *pacer) adjustLimit(least delays) {
+func (p *pacer) adjustLimit(least delays, now time.Duration) {
 	queue := max(0, least.oneWay-p.base.oneWay)
 	returning := max(0, least.roundTrip-p.base.roundTrip-queue)
 	need := p.need(max(p.current.rate, p.previous.rate), p.base.roundTrip)
@@ -191,7 +231,7 @@ func (p *pacer) adjustLimit(least delays) {
 		need = max(need, lossGain*p.need(min(p.current.rate, p.previous.rate), p.base.roundTrip))
 	}
 	limit, underused, congested := float64(p.limit), 0, 0
-	if queue > 4*p.queueTarget() && !p.lossy {
+	if queue > longQueue*p.queueTarget() && !p.lossy {
 		congested = p.congested + 1
 	}
 	switch {
@@ -209,6 +249,8 @@ func (p *pacer) adjustLimit(least delays) {
 			p.gain = 0
 			p.setLimit(max((limit+3*need)/4, limit/2))
 		}
+	case !p.lossy && p.loss.lostAt > 0 && now-p.loss.lostAt < 3*p.smoothedRTT:
+		p.gain = 0 // The queue overflowed, and is empty only because that held up the acknowledgements.
 	case p.current.limited && p.current.least.oneWay-p.base.oneWay <= p.queueTarget()/2:
 		if underused = p.underused + 1; underused >= underusedRounds {
 			p.gain = max(p.gain, probeGain)
@@ -218,32 +260,34 @@ func (p *pacer) adjustLimit(least delays) {
 	p.underused, p.congested = underused, congested
 }
 
-// updateBase keeps base up to date. To measure it anew, the pacer drains its queue:
-//
-//   - now and then, because the two clocks drift apart;
-//   - after the path got shorter, because our queue hides by how much;
-//   - when sending less does not cure a delay. The cause is then a longer path or
-//     someone else's queue, and yielding to it would starve the link.
-func (p *pacer) updateBase(least delays, now time.Duration) {
-	if p.probingBase {
-		// The peer's queue does not drain with ours. If we took it for part of the path, our limit
-		// would rise, and our longer queue would delay the acknowledgements that the peer needs.
-		if longer := least.oneWay > p.base.oneWay+p.queueTarget(); !longer && p.current.received+p.previous.received > minInFlight {
-			least.roundTrip = min(least.roundTrip, p.base.roundTrip)
-		}
-		if p.lossy { // A retransmission may have held up the whole round.
-			least = minDelays(least, delays{p.base.roundTrip + p.queueTarget(), p.base.oneWay + p.queueTarget()})
-		}
-		p.base, p.baseAt, p.probingBase = least, now, false
-		return
+// lifetime is how long the base delays hold.
+func (p *pacer) lifetime() time.Duration {
+	usual := max(baseLifetime, 100*p.base.roundTrip)
+	switch {
+	case p.base.roundTrip > p.minRTT+longQueue*p.queueTarget(), !p.lossy && p.loss.lostAt > p.baseAt:
+		return max(baseLifetime, usual/5) // They may include someone else's queue.
+	case p.lossy: // lossGain leaves room for a small error.
+		return 6 * usual
 	}
-	shorter := least.oneWay < p.base.oneWay-p.queueTarget()
-	p.base = minDelays(p.base, least)
-	lifetime := max(baseLifetime, 100*p.base.roundTrip)
-	if p.lossy { // lossGain leaves room for a small error in base.
-		lifetime *= 6
+	return usual
+}
+
+// setBase takes the least delays of the round after a drain.
+func (p *pacer) setBase(least delays, now time.Duration) {
+	// The peer's queue does not drain with ours. If we took it for part of the path, our limit
+	// would rise, and our longer queue would delay the acknowledgements that the peer needs.
+	longer := least.oneWay > p.base.oneWay+p.queueTarget()
+	if !longer && p.current.received+p.previous.received > minInFlight {
+		least.roundTrip = min(least.roundTrip, p.base.roundTrip)
 	}
-	if shorter || p.congested >= congestedRounds || now-p.baseAt > lifetime {
-		p.drainTo, p.probingBase, p.congested = max(p.current.peak/8, 2*minQuantum), true, 0
+	if p.gaveWay || p.competed {
+		p.loss.rebase()
+	} else if p.lossy { // A retransmission may have held up the whole round.
+		least = minDelays(least, delays{p.base.roundTrip + p.queueTarget(), p.base.oneWay + p.queueTarget()})
 	}
+	if longer && p.gaveWay {
+		p.competition.suspect(2*p.limit, now)
+	}
+	p.base, p.baseAt, p.probingBase = least, now, false
+	p.loss.fullAt = now // A whole window was just sent at once.
 }

@@ -1,6 +1,8 @@
 package link
 
 import (
+	"context"
+	"fmt"
 	"io"
 	"slices"
 	"sync/atomic"
@@ -8,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/test/testkit"
 )
 
@@ -15,6 +18,10 @@ import (
 // on the machine.
 
 const megabit = 1_000_000 / 8
+
+func inBubble(t *testing.T, name string, test func(*testing.T)) {
+	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
+}
 
 // flood writes to w until that fails, and counts what arrives at r.
 func flood(w io.Writer, r io.Reader) *atomic.Int64 {
@@ -158,7 +165,7 @@ func TestOnlyALongerPathRaisesTheBaseBesideThePeersData(t *testing.T) {
 		p := newPacer()
 		p.base, p.minRTT, p.lossy, p.probingBase = delays{60 * ms, 30 * ms}, 60*ms, tc.lossy, true
 		p.recordReceived(64 << 10)
-		if p.updateBase(tc.measured, baseLifetime); p.base.roundTrip != tc.want {
+		if p.setBase(tc.measured, baseLifetime); p.base.roundTrip != tc.want {
 			t.Errorf("%s: the base round trip is %v, want %v", tc.name, p.base.roundTrip, tc.want)
 		}
 	}
@@ -176,5 +183,38 @@ func TestLossDoesNotStarveBulk(t *testing.T) {
 				t.Error("want a usable echo, and most of the rate")
 			}
 		})
+	}
+}
+
+func TestACopySharesAPathWithAPlainTransfer(t *testing.T) {
+	for _, queue := range []time.Duration{80 * time.Millisecond, 200 * time.Millisecond, 500 * time.Millisecond} {
+		for _, headStart := range []time.Duration{0, 5 * time.Second} {
+			inBubble(t, fmt.Sprint("queue ", queue, " head start ", headStart), func(t *testing.T) {
+				route := &path{rate: 10 * megabit, rtt: 80 * time.Millisecond, queue: queue}
+				p := newPair(t).over(t, route)
+				sender := p.server.conn.conn.(*pathEnd)
+				var plain atomic.Int64
+				stop := testkit.Go(t, func(ctx context.Context) { sender.runCubic(ctx, &plain) })
+				time.Sleep(headStart)
+				arrived := flood(p.open(t))
+				time.Sleep(15 * time.Second)
+				before := plain.Load()
+				_, rate := measure(t, p, arrived, 40*time.Second)
+				ours, theirs := rate/float64(route.rate), float64(plain.Load()-before)/40/float64(route.rate)
+				t.Logf("the copy gets %.2f, and the transfer %.2f", ours, theirs)
+				if ours < 0.3 || theirs < 0.3 {
+					t.Error("want a fair share for each")
+				}
+
+				stop()
+				time.Sleep(2 * competeTime)
+				echo, rate := measure(t, p, arrived, 2*time.Second)
+				route.change(func() {
+					if echo > route.rtt*13/10 || rate < 9*megabit || sender.congestion != socket.BBR {
+						t.Errorf("alone again, an echo takes %v beside %.1f Mbit/s with %s", echo, rate/megabit, sender.congestion)
+					}
+				})
+			})
+		}
 	}
 }

@@ -154,13 +154,13 @@ func (s *Session) acknowledge(c *connection, offset int64, arrivedAt, held time.
 	if held < rtt {
 		rtt -= held
 	}
+	p := &s.pacer
+	p.sample(b, delays{rtt, arrivedAt - b.sentAt}, s.unacked.end, now)
 	// Asking the kernel costs a system call, so only a busy sender does.
-	if s.pacer.sample(b, delays{rtt, arrivedAt - b.sentAt}, s.unacked.end, now) && s.pacer.previous.limited {
-		if total, roundTrip := c.tcp.TCPInfo(); total != c.retransmits {
-			c.retransmits = total
-			s.pacer.recordLoss(now, roundTrip)
-		}
+	if b.inFlight >= minInFlight && p.loss.due(now, p.minRTT) {
+		p.loss.sample(c.tcp.TCPInfo(), now, p.minRTT, p.queueTarget())
 	}
+	c.configure(p.tcpSettings())
 }
 
 func (s *Session) receiveSequenced(c *connection, fr frame) *Error {

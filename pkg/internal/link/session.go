@@ -6,8 +6,6 @@ import (
 	"math"
 	"sync"
 	"time"
-
-	"culvert.dev/culvert/pkg/internal/socket"
 )
 
 const (
@@ -166,7 +164,7 @@ func (s *Session) RTT() time.Duration {
 	defer s.mu.Unlock()
 	rtt := s.rtt()
 	if rtt == 0 && s.conn != nil {
-		_, rtt = s.conn.tcp.TCPInfo()
+		rtt = s.conn.tcp.TCPInfo().MinRTT
 	}
 	return rtt
 }
@@ -185,7 +183,7 @@ func (s *Session) Congestion() string {
 	if s.conn == nil {
 		return ""
 	}
-	return socket.Of(s.conn.conn).Congestion()
+	return s.conn.congestion
 }
 
 // ResumeWindow returns how long both sides wait for a new connection.

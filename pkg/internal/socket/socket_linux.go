@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"os"
@@ -51,12 +52,19 @@ func (s Socket) startReceiveBuffer(size ReceiveBuffer) {
 	s.set(unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0)
 	if size == Local {
 		// Loopback has no congestion, and BBR's pacing would only delay each write.
-		s.setCongestion("reno")
+		s.SetCongestion("reno")
 	}
 }
 
-func (s Socket) setCongestion(name string) {
-	s.control(func(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, name) })
+// SetCongestion reports whether TCP has changed to the congestion control of that name.
+func (s Socket) SetCongestion(name string) (done bool) {
+	s.control(func(fd int) { done = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, name) == nil })
+	return done
+}
+
+// LimitRate has TCP space its packets to at most that rate. Zero lifts the limit.
+func (s Socket) LimitRate(bytesPerSecond int) {
+	s.set(unix.SOL_SOCKET, unix.SO_MAX_PACING_RATE, cmp.Or(bytesPerSecond, -1))
 }
 
 // Congestion returns the name of TCP's congestion control.
@@ -137,14 +145,17 @@ func (s Socket) Delivered() (all bool) {
 	return all
 }
 
-// TCPInfo returns TCP's count of retransmissions, and the shortest round trip that it has seen.
-func (s Socket) TCPInfo() (retransmits uint32, minRTT time.Duration) {
+// TCPInfo returns what TCP has measured.
+func (s Socket) TCPInfo() (measured TCPInfo) {
 	s.control(func(fd int) {
 		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-			retransmits, minRTT = info.Total_retrans, time.Duration(info.Min_rtt)*time.Microsecond
+			measured = TCPInfo{
+				Retransmits: info.Total_retrans, Delivered: info.Delivered, PacketSize: int(info.Snd_mss),
+				RTT: time.Duration(info.Rtt) * time.Microsecond, MinRTT: time.Duration(info.Min_rtt) * time.Microsecond,
+			}
 		}
 	})
-	return retransmits, minRTT
+	return measured
 }
 
 // Flush waits until there is no Backlog, or the socket has failed or is closed.

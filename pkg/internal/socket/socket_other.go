@@ -2,10 +2,7 @@
 
 package socket
 
-import (
-	"errors"
-	"time"
-)
+import "errors"
 
 // On other systems no Socket exists. socket_linux.go describes these methods.
 const supported = false
@@ -14,7 +11,8 @@ func LoadBBR() error { return errors.ErrUnsupported }
 
 func (Socket) ReceiveBuffer() ReceiveBuffer        { return 0 }
 func (Socket) startReceiveBuffer(ReceiveBuffer)    {}
-func (Socket) setCongestion(string)                {}
+func (Socket) SetCongestion(string) bool           { return false }
+func (Socket) LimitRate(int)                       {}
 func (Socket) Congestion() string                  { return "" }
 func (Socket) lockReceiveBuffer()                  {}
 func (Socket) GrowReceiveBuffer(ReceiveBuffer)     {}
@@ -24,7 +22,7 @@ func (Socket) Backlog(int) int                     { return 0 }
 func (Socket) LimitUnsent(int)                     {}
 func (Socket) unacknowledged() int                 { return 0 }
 func (Socket) Delivered() bool                     { return false }
-func (Socket) TCPInfo() (uint32, time.Duration)    { return 0, 0 }
+func (Socket) TCPInfo() TCPInfo                    { return TCPInfo{} }
 func (Socket) Flush(int)                           {}
 func (Socket) HungUp() bool                        { return false }
 func (Socket) TakeError() error                    { return nil }
