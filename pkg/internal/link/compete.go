@@ -11,8 +11,9 @@ const (
 	// Like cubic, a window keeps afterLoss of its size, and has the rest back in about five seconds.
 	afterLoss       = 0.7
 	growthPerSecond = 0.07
-	// maxOwnQueue is the delay that a link may add to that of the others, as a part of it. That gives it about 45% of the path.
-	maxOwnQueue = 0.8
+	// maxOwnQueue is the delay that a link may add to that of the others, as a part of it. It aims below
+	// an equal share, since the others back off when it takes that.
+	maxOwnQueue = 0.65
 )
 
 // competition is how the link shares a path with other traffic. A transfer that backs off only

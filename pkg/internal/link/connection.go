@@ -79,10 +79,11 @@ func (c *connection) configure(to tcpSettings) {
 	case to.slowStart == 0:
 		c.tcp.SetCongestion(socket.BBR)
 	default:
-		// BBR's window is too small for a long queue of others'. Reno's grows at once after BBR has just begun, which lifts the threshold of slow start.
-		c.tcp.SetCongestion("reno")
-		c.tcp.SetCongestion(socket.BBR)
-		c.tcp.SetCongestion("reno")
+		// BBR's window is too small for a queue that others have filled. Reno is open to every
+		// process, and is in slow start again after BBR has just begun.
+		for _, name := range []string{"reno", socket.BBR, "reno"} {
+			c.tcp.SetCongestion(name)
+		}
 	}
 	c.settings = to
 }
