@@ -8,9 +8,10 @@ const (
 	competeTime = 10 * time.Second
 	// lostShare is the part of its rate below which a link has given way to other traffic.
 	lostShare = 0.75
-	// Like cubic, a window keeps afterLoss of its size, and has the rest back in about five seconds.
+	// Like cubic, a window keeps afterLoss of its size, and has the rest back within seconds.
 	afterLoss       = 0.7
-	growthPerSecond = 0.07
+	growthPerSecond = 0.04
+	growthPerRound  = minQuantum / 2
 	// maxOwnQueue is the delay that a link may add to that of the others, as a part of it. It aims below
 	// an equal share, since the others back off when it takes that.
 	maxOwnQueue = 0.65
@@ -101,7 +102,7 @@ func (c *competition) adjustWindow(o outcome, now time.Duration) {
 	case c.slowStart:
 		c.window = max(c.window, min(2*c.window, 3*o.rate*(o.base+o.queue).Seconds()))
 	default:
-		c.window *= 1 + growthPerSecond*min(now-c.updatedAt, time.Second).Seconds()
+		c.window += growthPerRound + c.window*growthPerSecond*min(now-c.updatedAt, time.Second).Seconds()
 	}
 	c.updatedAt = now
 }
