@@ -21,6 +21,8 @@ func (st *Stream) copyTo(c *copier) (readErr, writeErr error) {
 			readErr = net.ErrClosed
 		case st.delivering:
 			st.session.wait(&st.readable)
+		case !st.inbox.empty() && c.to.stream != nil && st.inbox.head.read >= maxDataHeader:
+			writeErr = st.forward()
 		case !st.inbox.empty():
 			writeErr = st.deliver(true)
 		case st.flushDue():
@@ -53,6 +55,19 @@ func (st *Stream) deliver(wait bool) error {
 	st.advance(c, n)
 	st.queued += n
 	st.consumeQueued(queued)
+	return err
+}
+
+// forward is deliver without a copy, for a destination that is a Stream. That keeps the chunk.
+func (st *Stream) forward() error {
+	c, to := st.inbox.pop(), st.joined
+	st.delivering = true
+	st.session.unlock()
+	n, err := to.to.stream.write(c.unread(), c)
+	to.copied.Add(int64(n))
+	st.session.mu.Lock()
+	st.delivering = false
+	st.consume(n)
 	return err
 }
 

@@ -262,10 +262,11 @@ func (r *frameReader) next() (frame, error) {
 		}
 	}
 	payload := newChunk(length)
-	payload.data = payload.data[:length]
-	n := copy(payload.data, r.ahead)
+	payload.read = min(cap(payload.data)-length, maxDataHeader) // With room for a header, it can be forwarded as it is.
+	payload.data = payload.data[:payload.read+length]
+	n := copy(payload.unread(), r.ahead)
 	r.ahead = r.ahead[n:]
-	if _, err := io.ReadFull(r.source, payload.data[n:]); err != nil {
+	if _, err := io.ReadFull(r.source, payload.unread()[n:]); err != nil {
 		payload.free()
 		return frame{}, err
 	}

@@ -163,7 +163,7 @@ func (c *connection) readHello() (hello, error) {
 		return hello{}, err
 	}
 	defer fr.payload.free()
-	f := fields{rest: fr.payload.data}
+	f := fields{rest: fr.payload.unread()}
 	switch fr.kind {
 	case kindGoodbye:
 		if why := f.reason(); !f.bad {

@@ -95,7 +95,7 @@ func (m *mux) receive(fr frame, deny *Error) (*Stream, *Error) {
 	if fr.kind > kindReset {
 		return nil, nil
 	}
-	f := fields{rest: fr.payload.data}
+	f := fields{rest: fr.payload.unread()}
 	id := f.number(math.MaxUint64)
 	st := m.streams[id]
 	switch {

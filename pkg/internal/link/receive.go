@@ -102,7 +102,7 @@ func (s *Session) receive(c *connection, fr frame) (tell func()) {
 	if s.conn != c {
 		return nil
 	}
-	f := fields{rest: fr.payload.data}
+	f := fields{rest: fr.payload.unread()}
 	switch fr.kind {
 	case kindPing:
 		c.ackNow()

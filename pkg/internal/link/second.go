@@ -136,7 +136,7 @@ func (s *Session) readSecond(c *connection) {
 }
 
 func (s *Session) receiveSecond(c *connection, fr frame) {
-	switch f := (fields{rest: fr.payload.data}); fr.kind {
+	switch f := (fields{rest: fr.payload.unread()}); fr.kind {
 	case kindPing:
 		c.queue(kindHeartbeat)
 		fallthrough
