@@ -21,7 +21,7 @@ func newClaimCommand() *cobra.Command {
 		Short: "Give the state directory to the user that the agent's image runs as, and try to load BBR",
 		Args:  cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
-			daemon.LoadBBR(command.OutOrStdout())
+			daemon.TryBBR(command.OutOrStdout())
 			return claim(stateDir)
 		},
 	}

@@ -38,7 +38,7 @@ func NewCommand() *cobra.Command {
 		Use:   "load-bbr",
 		Short: "Load the kernel's BBR module, if there is one",
 		Args:  cobra.NoArgs,
-		Run:   func(command *cobra.Command, _ []string) { daemon.LoadBBR(command.OutOrStdout()) },
+		Run:   func(command *cobra.Command, _ []string) { daemon.TryBBR(command.OutOrStdout()) },
 	})
 	return command
 }

@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/time/rate"
 
+	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/inbound"
 	"culvert.dev/culvert/pkg/internal/refusal"
-	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/server/internal/door"
 	"culvert.dev/culvert/pkg/server/internal/linkport"
 )
@@ -75,6 +75,6 @@ func (s *server) linkPort() *linkport.Port {
 		HandshakeTimeout: s.handshakeTimeout,
 		MaxHeaderBytes:   s.maxHeaderBytes,
 		Reporter:         s.reporter,
-		BBR:              socket.LoadBBR() == nil,
+		BBR:              daemon.LoadBBR() == nil,
 	}
 }

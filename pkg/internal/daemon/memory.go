@@ -16,8 +16,10 @@ import (
 
 const (
 	// programSize is what an idle program has resident, with room for its garbage.
-	programSize = 32 << 20
+	programSize = 28 << 20
 	leastBudget = 4 << 20
+	// agentBudget is what the chart's limit leaves an agent, whose heap holds little but streams.
+	agentBudget = 64<<20 - programSize
 )
 
 // CollectEarly keeps garbage to a quarter of what is live, unless GOGC is set. Go
@@ -48,9 +50,9 @@ func (m *Memory) Plan(maxStreams int) link.Plan {
 	return m.planWithin(m.limit(os.ReadFile, debug.SetMemoryLimit(-1)), maxStreams)
 }
 
-// planWithin leaves at least half of the limit to all else.
+// planWithin leaves about half of a large limit to all else.
 func (m *Memory) planWithin(limit, maxStreams int) link.Plan {
-	total := max(leastBudget, min(limit/2, limit-programSize))
+	total := max(leastBudget, min(max(limit/2, agentBudget), limit-programSize))
 	plan := link.Divide(total, maxStreams, m.ReceiveBuffer)
 	if m.spare > 0 {
 		plan.Spare = int(m.spare)

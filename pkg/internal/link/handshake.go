@@ -83,11 +83,14 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 		c.outbox, err = helloFrame(mine)
 		return err
 	})
+	if theirs.second {
+		if err == nil {
+			_ = previous.attachSecond(c)
+		}
+		return nil, ErrSecond
+	}
 	if err != nil {
 		return nil, err
-	}
-	if theirs.second {
-		return nil, cmp.Or(previous.attachSecond(c), ErrSecond)
 	}
 	c.live = liveness{heartbeat: min(theirs.heartbeat, maxHeartbeat)}
 	if theirs.session == mine.session {
@@ -100,9 +103,11 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 }
 
 // Refuse takes the place of Accept: it makes the peer's Connect return why, and
-// closes conn. It takes at most two seconds after the peer's hello.
-func Refuse(ctx context.Context, conn net.Conn, why *Error) {
-	_, _ = Accept(ctx, conn, func(Meta) (*Session, *Error) { return nil, why }, nil, &Config{})
+// closes conn. It takes at most two seconds after the peer's hello. It reports whether
+// conn was only a session's second.
+func Refuse(ctx context.Context, conn net.Conn, why *Error) (second bool) {
+	_, err := Accept(ctx, conn, func(Meta) (*Session, *Error) { return nil, why }, nil, &Config{})
+	return errors.Is(err, ErrSecond)
 }
 
 // writeRefusal ignores errors: the peer is turned away whether or not it hears why.

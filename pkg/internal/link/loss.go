@@ -1,6 +1,7 @@
 package link
 
 import (
+	"math"
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/socket"
@@ -24,7 +25,7 @@ type lossWatch struct {
 	lastRate                   float64
 	base                       time.Duration // TCP's round trip with empty queues
 	fullAt, lostAt, lossyUntil time.Duration
-	congested                  int     // consecutive samples with a long queue
+	congested                  int     // consecutive samples with a queue
 	maxRate                    float64 // in bytes a second, or zero for none
 }
 
@@ -50,20 +51,29 @@ func (w *lossWatch) sample(tcp socket.TCPInfo, now, roundTrip, target time.Durat
 		}
 	}
 	rate := float64(tcp.Delivered-w.last.Delivered) * float64(tcp.PacketSize) / (now - w.lastAt).Seconds()
-	best, queue := max(rate, w.lastRate), tcp.RTT-w.base
+	best, queue, paused := max(rate, w.lastRate), tcp.RTT-w.base, w.paused(now)
 	w.last, w.lastAt, w.lastRate = tcp, now, rate
-
-	if w.congested++; !w.lossy(now) || queue <= longQueue*target {
-		w.congested = 0
+	if !paused && w.lossy(now) && queue > target && best > 0 { // Linux counts deliveries from 4.18.
+		w.congested++
+		w.maxRate = max(best*max(0.75, 1-float64(queue)/float64(3*max(w.base, target))), minInFlight/tcp.RTT.Seconds())
+		return
 	}
-	switch {
-	case w.lossy(now) && queue > target:
-		w.maxRate = best * max(0.75, 1-float64(queue)/float64(3*max(w.base, target)))
-	case w.maxRate > best*5/4:
+	if w.congested, w.maxRate = 0, w.maxRate*1.1; paused || w.maxRate > best*11/8 {
 		w.maxRate = 0
-	default:
-		w.maxRate *= 1.1
 	}
+}
+
+// paused reports whether the sender has not been busy since the last sample, which then says nothing of the path's rate.
+func (w *lossWatch) paused(now time.Duration) bool {
+	return now-w.lastAt > 4*max(w.last.RTT, minTCPInterval)
+}
+
+// rateLimit returns the most bytes a second that TCP should send, or zero.
+func (w *lossWatch) rateLimit(now time.Duration) int {
+	if w.paused(now) {
+		return 0
+	}
+	return int(min(w.maxRate, math.MaxInt32))
 }
 
 // rebase takes the last round trip for the path's own. The pacer has just drained its queue.

@@ -1,9 +1,6 @@
 package link
 
-import (
-	"math"
-	"time"
-)
+import "time"
 
 const (
 	// The limit on bytes in flight starts at initialInFlight. It never falls below
@@ -144,11 +141,11 @@ type tcpSettings struct {
 	slowStart int // if not zero, TCP is to grow its window to the limit; it changes each time
 }
 
-func (p *pacer) tcpSettings() tcpSettings {
+func (p *pacer) tcpSettings(now time.Duration) tcpSettings {
 	if p.competition.active() {
 		return tcpSettings{slowStart: p.competition.restarts}
 	}
-	return tcpSettings{maxRate: int(min(p.loss.maxRate, math.MaxInt32))}
+	return tcpSettings{maxRate: p.loss.rateLimit(now)}
 }
 
 // recordReceived records that n bytes came from the peer.

@@ -160,7 +160,7 @@ func (s *Session) acknowledge(c *connection, offset int64, arrivedAt, held time.
 	if b.inFlight >= minInFlight && p.loss.due(now, p.minRTT) {
 		p.loss.sample(c.tcp.TCPInfo(), now, p.minRTT, p.queueTarget())
 	}
-	c.configure(p.tcpSettings())
+	c.configure(p.tcpSettings(now))
 }
 
 func (s *Session) receiveSequenced(c *connection, fr frame) *Error {

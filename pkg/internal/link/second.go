@@ -12,8 +12,8 @@ import (
 // it closes soon after the copy has ended, and also if it has died unnoticed.
 const secondLifetime = 4 * askInterval
 
-// ErrSecond is Accept's answer for a connection that it has added to a session as its second.
-// That is no failure, and the session has taken the connection over.
+// ErrSecond is Accept's answer for a session's second connection, which it has added or
+// turned away. Either way no link has begun or failed.
 var ErrSecond = errors.New("the connection is a session's second")
 
 var errNoFirst = &Error{CodeLinkLost, "a second connection came for a link that is not up here"}

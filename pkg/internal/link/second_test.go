@@ -111,6 +111,25 @@ func TestASecondConnectionThatFallsSilentIsReplaced(t *testing.T) {
 	})
 }
 
+func TestAFinishedStreamsEndGoesBeforeTheGoodbye(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, second := newPair(t).over(t, &path{rate: 10 * megabit, rtt: 80 * time.Millisecond, buffer: 2 << 10}), &path{}
+		testkit.Check(t, p.addSecond(t, second))
+		second.drop(true)
+		from, to := p.open(t)
+		go func() {
+			from.Write(make([]byte, 100_000))
+			for from.Close(); p.server.Streams() > 0; {
+				time.Sleep(time.Millisecond)
+			}
+			p.server.Close(nil)
+		}()
+		if n, err := io.Copy(io.Discard, to); n != 100_000 || err != nil {
+			t.Errorf("got %d bytes, and %v", n, err)
+		}
+	})
+}
+
 func TestOnlyACopyThatIsHeldUpGetsASecondConnection(t *testing.T) {
 	for name, run := range map[string]func(*testing.T, *pair, *path){
 		"a copy on a clean line": func(t *testing.T, p *pair, route *path) {

@@ -186,7 +186,12 @@ func (s *Session) fillBatch(quantum int) *chunk {
 // that were closed in good order, then a goodbye with why, and is closed soon after.
 func (s *Session) sayGoodbye(why *Error) {
 	c := s.conn
-	if !s.unacked.hasUnwritten() && c.writeOffset == s.unacked.end {
+	for _, b := range s.unacked.batches[s.unacked.written:] {
+		if b.timed && b.start == c.writeOffset { // The second connection's writer added it, and it is no replay.
+			c.outbox, c.writeOffset = append(c.outbox, b.unread()...), b.end
+		}
+	}
+	if c.writeOffset == s.unacked.end {
 		c.outbox = s.mux.fill(c.outbox, 0, false, nil)
 	}
 	c.outbox = appendFrame(c.outbox, kindGoodbye, appendError(nil, why))

@@ -25,8 +25,9 @@ func (r *Registry) Accept(ctx context.Context, conn *tls.Conn, identity pki.Iden
 		e.source = inbound.Source(conn).Addr()
 	}
 	if why := r.unavailable(identity.Role, owner); why != nil {
-		link.Refuse(ctx, conn, why)
-		r.report("refused", e.id, why)
+		if second := link.Refuse(ctx, conn, why); !second {
+			r.report("refused", e.id, why)
+		}
 		return
 	}
 	// A change of the bundle during the handshake has passed this link by.
