@@ -78,7 +78,7 @@ func (c *competition) round(o outcome, now time.Duration) (ended bool) {
 			c.on, c.testing, c.rounds, c.until = false, true, 0, now+competeTime
 		}
 	case c.rounds <= 2: // The first rounds after a drain are slow in any case.
-	case now < c.until && o.queue > o.target/2 && o.rate < lostShare*c.rate:
+	case now < c.until && o.peak >= minInFlight && o.queue > o.target/2 && o.rate < lostShare*c.rate:
 		c.start(now, competeTime)
 	case now >= c.until || o.queue <= longQueue*o.target:
 		c.testing = false
