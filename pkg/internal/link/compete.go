@@ -93,7 +93,7 @@ func (c *competition) adjustWindow(o outcome, now time.Duration) {
 		c.restarts++
 	case o.lostAt > c.updatedAt && c.cutRound < 0 && o.crowded:
 		// If both backed off now, a latecomer would need minutes to get its share.
-		c.cutRound, c.slowStart = c.rounds, false
+		c.cutRound = c.rounds
 	case o.lostAt > c.updatedAt:
 		c.window, c.cutRound, c.slowStart = max(minInFlight, c.window*afterLoss), c.rounds, false
 	case o.queue > o.base: // It has overshot, or the path has become slower.

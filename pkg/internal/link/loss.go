@@ -68,6 +68,12 @@ func (w *lossWatch) paused(now time.Duration) bool {
 	return now-w.lastAt > 4*max(w.last.RTT, minTCPInterval)
 }
 
+// misleadsBBR reports whether the path has become much longer, with no losses so far. BBR sizes its window by TCP's least
+// round trip, and would send next to nothing for ten seconds.
+func (w *lossWatch) misleadsBBR() bool {
+	return w.lossyUntil == 0 && w.base > 2*w.last.MinRTT+minQueueTarget
+}
+
 // rateLimit returns the most bytes a second that TCP should send, or zero.
 func (w *lossWatch) rateLimit(now time.Duration) int {
 	if w.paused(now) {

@@ -41,3 +41,19 @@ func TestTCPIsHeldBackOnlyWhileACopyQueuesOnALossyPath(t *testing.T) {
 		}
 	}
 }
+
+func TestBBRIsLeftOnACleanPathThatHasBecomeLonger(t *testing.T) {
+	const ms = time.Millisecond
+	for tcp, wantBBR := range map[socket.TCPInfo]bool{
+		{MinRTT: 20 * ms, RTT: 30 * ms}:                 true,
+		{MinRTT: ms / 100, RTT: ms}:                     true,
+		{MinRTT: 20 * ms, RTT: 60 * ms}:                 false,
+		{MinRTT: 20 * ms, RTT: 60 * ms, Retransmits: 1}: true,
+	} {
+		p := newPacer()
+		p.loss.sample(tcp, time.Second, tcp.MinRTT, minQueueTarget)
+		if got := p.tcpSettings(time.Second).slowStart == 0; got != wantBBR {
+			t.Errorf("%+v: BBR is %t", tcp, got)
+		}
+	}
+}

@@ -142,8 +142,8 @@ type tcpSettings struct {
 }
 
 func (p *pacer) tcpSettings(now time.Duration) tcpSettings {
-	if p.competition.active() {
-		return tcpSettings{slowStart: p.competition.restarts}
+	if p.competition.active() || p.loss.misleadsBBR() {
+		return tcpSettings{slowStart: 1 + p.competition.restarts}
 	}
 	return tcpSettings{maxRate: p.loss.rateLimit(now)}
 }
@@ -200,7 +200,7 @@ func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) {
 func (p *pacer) endRound(least delays, now time.Duration) {
 	drain := p.competition.round(outcome{
 		rate: p.current.rateSum / float64(p.current.samples), base: p.base.roundTrip, queue: p.current.least.oneWay - p.base.oneWay,
-		target: p.queueTarget(), crowded: p.base.roundTrip > p.minRTT*3/2, peak: p.current.peak, lostAt: p.loss.lostAt,
+		target: p.queueTarget(), crowded: p.base.roundTrip > 2*p.minRTT, peak: p.current.peak, lostAt: p.loss.lostAt,
 	}, now)
 	if p.competition.on {
 		p.gain, p.congested = 0, 0
