@@ -58,13 +58,13 @@ func (c *competition) active() bool { return c.on || c.testing }
 
 // outcome is what a round showed.
 type outcome struct {
-	rate    float64
-	base    time.Duration // the round trip without our queue
-	queue   time.Duration
-	target  time.Duration // for the queue
-	crowded bool          // base holds a long queue of others
-	peak    int           // bytes in flight
-	lostAt  time.Duration // when TCP last retransmitted
+	rate   float64
+	base   time.Duration // the round trip without our queue
+	minRTT time.Duration // and without any
+	queue  time.Duration
+	target time.Duration // for the queue
+	peak   int           // bytes in flight
+	lostAt time.Duration // when TCP last retransmitted
 }
 
 // round takes a round that has ended. It reports whether that ended a turn.
@@ -80,6 +80,9 @@ func (c *competition) round(o outcome, now time.Duration) (ended bool) {
 	case c.rounds <= 2: // The first rounds after a drain are slow in any case.
 	case now < c.until && o.peak >= minInFlight && o.queue > o.target/2 && o.rate < lostShare*c.rate:
 		c.start(now, competeTime)
+		if o.base <= o.minRTT+o.target { // The others do not even fill the path, so ours is the larger share.
+			c.window, c.slowStart = c.window*afterLoss, false
+		}
 	case now >= c.until || o.queue <= longQueue*o.target:
 		c.testing = false
 	}
@@ -91,7 +94,7 @@ func (c *competition) adjustWindow(o outcome, now time.Duration) {
 	case c.rounds == c.cutRound+1:
 	case c.rounds == c.cutRound+2:
 		c.restarts++
-	case o.lostAt > c.updatedAt && c.cutRound < 0 && o.crowded:
+	case o.lostAt > c.updatedAt && c.cutRound < 0 && o.base > 2*o.minRTT:
 		// If both backed off now, a latecomer would need minutes to get its share.
 		c.cutRound = c.rounds
 	case o.lostAt > c.updatedAt:

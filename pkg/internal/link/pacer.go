@@ -200,7 +200,7 @@ func (p *pacer) sample(b *batch, took delays, end int64, now time.Duration) {
 func (p *pacer) endRound(least delays, now time.Duration) {
 	drain := p.competition.round(outcome{
 		rate: p.current.rateSum / float64(p.current.samples), base: p.base.roundTrip, queue: p.current.least.oneWay - p.base.oneWay,
-		target: p.queueTarget(), crowded: p.base.roundTrip > 2*p.minRTT, peak: p.current.peak, lostAt: p.loss.lostAt,
+		target: p.queueTarget(), minRTT: p.minRTT, peak: p.current.peak, lostAt: p.loss.lostAt,
 	}, now)
 	if p.competition.on {
 		p.gain, p.congested = 0, 0
