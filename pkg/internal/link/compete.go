@@ -81,7 +81,7 @@ func (c *competition) round(o outcome, now time.Duration) (ended bool) {
 	case now < c.until && o.peak >= minInFlight && o.queue > o.target/2 && o.rate < lostShare*c.rate:
 		c.start(now, competeTime)
 		if o.base <= o.minRTT+o.target { // The others do not even fill the path, so ours is the larger share.
-			c.window, c.slowStart = c.window*afterLoss, false
+			c.window, c.slowStart = c.window*0.8, false
 		}
 	case now >= c.until || o.queue <= longQueue*o.target:
 		c.testing = false
@@ -98,6 +98,9 @@ func (c *competition) adjustWindow(o outcome, now time.Duration) {
 		// If both backed off now, a latecomer would need minutes to get its share.
 		c.cutRound = c.rounds
 	case o.lostAt > c.updatedAt:
+		if c.slowStart && o.base <= 2*o.minRTT { // It has grown on since the queue was full.
+			c.window *= afterLoss
+		}
 		c.window, c.cutRound, c.slowStart = max(minInFlight, c.window*afterLoss), c.rounds, false
 	case o.queue > o.base: // It has overshot, or the path has become slower.
 		c.window, c.slowStart = min(c.window, o.rate*2*o.base.Seconds()), false

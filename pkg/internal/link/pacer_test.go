@@ -113,7 +113,7 @@ func TestPacerFollowsAChangingPath(t *testing.T) {
 			{10 * megabit, 30 * time.Millisecond},
 		} {
 			route.change(func() { route.rate, route.rtt = step.rate, step.rtt })
-			time.Sleep(5 * time.Second)
+			time.Sleep(max(5*time.Second, 40*step.rtt)) // A longer path is first taken for other traffic.
 			echo, rate := measure(t, p, arrived, 2*time.Second)
 			share := rate / float64(step.rate)
 			t.Logf("at %d Mbit/s and %v: echo %v, %.2f of the rate", step.rate/megabit, step.rtt, echo, share)
