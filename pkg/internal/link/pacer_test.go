@@ -187,6 +187,7 @@ func TestLossDoesNotStarveBulk(t *testing.T) {
 }
 
 func TestACopySharesAPathWithAPlainTransfer(t *testing.T) {
+	var average float64
 	for _, queue := range []time.Duration{80 * time.Millisecond, 500 * time.Millisecond} {
 		for _, headStart := range []time.Duration{0, 5 * time.Second} {
 			inBubble(t, fmt.Sprint("queue ", queue, " head start ", headStart), func(t *testing.T) {
@@ -202,8 +203,8 @@ func TestACopySharesAPathWithAPlainTransfer(t *testing.T) {
 				_, rate := measure(t, p, arrived, 40*time.Second)
 				ours, theirs := rate/float64(route.rate), float64(plain.Load()-before)/40/float64(route.rate)
 				t.Logf("the copy gets %.2f, and the transfer %.2f", ours, theirs)
-				// The shares depend on who meets each overflow. Giving way leaves 0.04.
-				if ours < 0.15 || theirs < 0.15 {
+				// A share depends on who meets each overflow, so only the average must be fair. Giving way leaves 0.04.
+				if average += ours / 4; ours < 0.07 || theirs < 0.07 {
 					t.Error("want a share for each")
 				}
 
@@ -217,5 +218,8 @@ func TestACopySharesAPathWithAPlainTransfer(t *testing.T) {
 				})
 			})
 		}
+	}
+	if average < 0.25 || average > 0.7 {
+		t.Errorf("on average the copy gets %.2f of the path", average)
 	}
 }
