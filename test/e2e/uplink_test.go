@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -65,15 +66,16 @@ func healAt(t *testing.T, node string, end time.Time) {
 
 // A dialled socket is one end of an established TCP connection.
 type dialledSocket struct {
-	port   uint16
-	queued int // written and not acknowledged
-	peer   netip.Addr
+	port    uint16
+	queued  int // written and not acknowledged
+	peer    netip.Addr
+	carried int // bytes, both ways
 }
 
 // socketsTo lists the connections that a node has made to a port.
 func socketsTo(t *testing.T, node string, port uint16) []dialledSocket {
 	t.Helper()
-	table, err := cluster.Host(node).Run(t.Context(), "ss", "-Htn", "state", "established", fmt.Sprintf("dport = :%d", port))
+	table, err := cluster.Host(node).Run(t.Context(), "ss", "-HtniO", "state", "established", fmt.Sprintf("dport = :%d", port))
 	check(t, err)
 	var sockets []dialledSocket
 	for line := range strings.Lines(table) {
@@ -84,17 +86,27 @@ func socketsTo(t *testing.T, node string, port uint16) []dialledSocket {
 		check(t, err)
 		peer, err := netip.ParseAddrPort(fields[3])
 		check(t, err)
-		sockets = append(sockets, dialledSocket{local.Port(), queued, peer.Addr()})
+		carried := 0
+		for _, field := range fields {
+			if name, count, _ := strings.Cut(field, ":"); name == "bytes_acked" || name == "bytes_received" {
+				bytes, err := strconv.Atoi(count)
+				check(t, err)
+				carried += bytes
+			}
+		}
+		sockets = append(sockets, dialledSocket{local.Port(), queued, peer.Addr(), carried})
 	}
 	return sockets
 }
 
-// linkSocket returns the one connection of a node's link. Its port tells it from any other.
+// linkSocket returns the connection of a node's link. Its port tells it from any other. Only while
+// that is busy may there be a second, which carries far less.
 func linkSocket(t *testing.T, node string) (socket dialledSocket) {
 	t.Helper()
 	eventually(t, "one link from "+node, func() error {
 		sockets := socketsTo(t, node, linkPort)
-		if len(sockets) != 1 {
+		slices.SortFunc(sockets, func(a, b dialledSocket) int { return b.carried - a.carried })
+		if len(sockets) != 1 && (len(sockets) != 2 || sockets[0].queued == 0) {
 			return fmt.Errorf("its connections are %v", sockets)
 		}
 		socket = sockets[0]
