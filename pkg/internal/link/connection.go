@@ -20,7 +20,7 @@ type tcpSocket interface {
 	TCPInfo() socket.TCPInfo
 	LimitRate(bytesPerSecond int)
 	Congestion() string
-	SetCongestion(name string) bool
+	SetCongestion(name string)
 }
 
 // connection is what a session knows about one of its connections. readLoop is

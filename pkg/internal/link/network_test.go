@@ -227,9 +227,8 @@ func (e *pathEnd) LimitUnsent(int) {}
 func (e *pathEnd) LimitRate(rate int) { e.path.change(func() { e.maxRate = rate }) }
 func (e *pathEnd) Congestion() string { return socket.BBR }
 
-func (e *pathEnd) SetCongestion(name string) bool {
+func (e *pathEnd) SetCongestion(name string) {
 	e.path.change(func() { e.congestion = name })
-	return true
 }
 
 func (e *pathEnd) TCPInfo() (info socket.TCPInfo) {

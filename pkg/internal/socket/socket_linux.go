@@ -56,10 +56,9 @@ func (s Socket) startReceiveBuffer(size ReceiveBuffer) {
 	}
 }
 
-// SetCongestion reports whether TCP has changed to the congestion control of that name.
-func (s Socket) SetCongestion(name string) (done bool) {
-	s.control(func(fd int) { done = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, name) == nil })
-	return done
+// SetCongestion has TCP use the congestion control of that name, if it may.
+func (s Socket) SetCongestion(name string) {
+	s.control(func(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, name) })
 }
 
 // LimitRate has TCP space its packets to at most that rate. Zero lifts the limit.

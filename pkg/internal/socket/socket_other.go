@@ -11,7 +11,7 @@ func LoadBBR() error { return errors.ErrUnsupported }
 
 func (Socket) ReceiveBuffer() ReceiveBuffer        { return 0 }
 func (Socket) startReceiveBuffer(ReceiveBuffer)    {}
-func (Socket) SetCongestion(string) bool           { return false }
+func (Socket) SetCongestion(string)                {}
 func (Socket) LimitRate(int)                       {}
 func (Socket) Congestion() string                  { return "" }
 func (Socket) lockReceiveBuffer()                  {}
