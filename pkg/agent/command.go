@@ -73,7 +73,7 @@ func NewCommand() *cobra.Command {
 	o.addFlags(flags, daemon.Memory{Assumed: 64 << 20, ReceiveBuffer: socket.Local})
 	o.addYurtFlags(flags)
 	command.PersistentPreRun = func(*cobra.Command, []string) { daemon.CollectEarly() }
-	command.AddCommand(newClaimCommand(), newMemberCommand())
+	command.AddCommand(daemon.NewStartedCommand(), newClaimCommand(), newMemberCommand())
 	return command
 }
 
@@ -82,7 +82,7 @@ func (o *nodeCommand) validate() error {
 		daemon.CheckName("node-name", o.nodeName),
 		daemon.CheckName("namespace", o.namespace),
 		daemon.CheckPositive("kubelet-port", o.kubeletPort),
-		daemon.CheckPositive("max-streams", o.maxStreams),
+		o.processFlags.validate(),
 	)
 }
 
@@ -124,6 +124,7 @@ func (o *nodeCommand) run(ctx context.Context) error {
 		return err
 	}
 	o.foreign.Explain(ctx)
+	daemon.Starting(ctx)()
 
 	_, loaded := listed.Watch()
 	tasks.Go(func() {

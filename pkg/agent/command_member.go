@@ -70,7 +70,7 @@ func (o *memberCommand) validate() error {
 		daemon.CheckName("instance", o.instance),
 		daemon.CheckName("namespace", o.namespace),
 		daemon.CheckName("secret", o.secret),
-		daemon.CheckPositive("max-streams", o.maxStreams),
+		o.processFlags.validate(),
 	}
 	if err := memberapi.CheckName(o.name); err != nil {
 		problems = append(problems, cmp.Or(daemon.CheckName("name", o.name), fmt.Errorf("--name: %w", err)))

@@ -1,10 +1,13 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"strings"
 	"syscall"
 	"time"
 
@@ -16,7 +19,11 @@ import (
 	"culvert.dev/culvert/pkg/internal/link"
 )
 
-const healthRetry = 5 * time.Second
+const (
+	healthRetry = 5 * time.Second
+	// drainVariable is for a chart that cannot know whether the agent has --drain-timeout.
+	drainVariable = "CULVERT_DRAIN_TIMEOUT"
+)
 
 // processFlags are the limits and the health endpoint, which both kinds of agent have.
 type processFlags struct {
@@ -24,6 +31,8 @@ type processFlags struct {
 	maxStreams    int
 	memory        daemon.Memory
 	profiling     bool
+	drainFlag     string
+	drainTimeout  time.Duration // set by validate
 }
 
 func (p *processFlags) addFlags(flags *pflag.FlagSet, memory daemon.Memory) {
@@ -32,6 +41,15 @@ func (p *processFlags) addFlags(flags *pflag.FlagSet, memory daemon.Memory) {
 	flags.IntVar(&p.maxStreams, "max-streams", 1024, "the most streams open at once")
 	p.memory.AddFlag(flags)
 	flags.BoolVar(&p.profiling, "profiling", false, "serve /debug/pprof on the health address")
+	flags.StringVar(&p.drainFlag, "drain-timeout", "", "how long a replaced agent serves what it could not hand over (default: $"+drainVariable+", or 2m)")
+}
+
+func (p *processFlags) validate() (err error) {
+	text := cmp.Or(p.drainFlag, os.Getenv(drainVariable), daemon.DefaultDrainTimeout.String())
+	if p.drainTimeout, err = time.ParseDuration(strings.TrimSpace(text)); err != nil || p.drainTimeout < 0 {
+		err = fmt.Errorf("--drain-timeout or $%s: %q is not a duration such as 90s or 2m", drainVariable, text)
+	}
+	return errors.Join(err, daemon.CheckPositive("max-streams", p.maxStreams))
 }
 
 func (p *processFlags) linkConfig() link.Config {

@@ -23,7 +23,7 @@ func NewCommand() *cobra.Command {
 	command := daemon.NewCommand(program, "Carry kubelet-bound traffic to the agents of edge nodes", o.run)
 	o.addFlags(command.Flags())
 	o.addYurtFlags(command.Flags())
-	command.AddCommand(&cobra.Command{
+	command.AddCommand(daemon.NewStartedCommand(), &cobra.Command{
 		Use:   "cleanup",
 		Short: "Remove Culvert's iptables rules and ipsets from this host",
 		Args:  cobra.NoArgs,

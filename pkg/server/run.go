@@ -10,6 +10,7 @@ import (
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
+	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/linkclient"
 	"culvert.dev/culvert/pkg/internal/version"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
@@ -39,6 +40,7 @@ func (o *options) run(stop context.Context) error {
 	}
 	klog.FromContext(stop).Info("Starting", "version", version.String(), "node", o.nodeName, "replica", s.id)
 	o.foreign.Explain(stop)
+	daemon.Starting(stop)()
 	return s.run(stop)
 }
 

@@ -47,6 +47,7 @@ func (o *options) validate() (parsed, error) {
 		require(o.approval == "auto" || o.approval == "manual", "approval", "%q is neither auto nor manual", o.approval),
 		require(o.lifetime >= time.Minute, "certificate-lifetime", "%s is under the minimum of 1m", o.lifetime),
 		require(o.shutdownGrace >= 0, "shutdown-grace", "%s is negative", o.shutdownGrace),
+		require(o.drainTimeout >= 0, "drain-timeout", "%s is negative", o.drainTimeout),
 		o.validatePorts(),
 		o.stock.validate(),
 		daemon.CheckName("node-name", o.nodeName),
