@@ -76,6 +76,18 @@ data:
   connect-ports: ""
   localhost-proxy-ports: ""
 ---
+# The servers watch this, so a change restarts none. One that starts without it links no node.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: culvert-revoked
+  namespace: "culvert-system"
+  labels:
+    app.kubernetes.io/name: culvert
+    app.kubernetes.io/component: config
+data:
+  nodes: ""
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -302,6 +314,11 @@ rules:
     resources: [configmaps]
     resourceNames: [culvert-info, culvert-apiserver, culvert-nodes]
     verbs: [get, list, watch, create, patch]
+  # The revoked nodes are the administrator's to say too.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [culvert-revoked]
+    verbs: [list, watch]
   # Adds the listed ports. An admission policy holds it to that.
   - apiGroups: [""]
     resources: [services]
@@ -755,6 +772,7 @@ spec:
             - "--own-ca=false"
             - "--ports-dir=/etc/culvert/ports"
             - "--proxy-port=10293"
+            - "--revoked-configmap=culvert-revoked"
             - "--tls-ports-from=10300"
           env:
             - name: NODE_NAME

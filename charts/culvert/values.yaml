@@ -154,7 +154,7 @@ certificates:
   # Your own CA: a kubernetes.io/tls Secret in the release's namespace, which
   # Culvert only reads. Empty: Culvert makes and rotates Secret culvert-ca.
   caSecret: ""
-  # Nodes that get no certificate and no link.
+  # Nodes that get no certificate and no link. A change takes seconds, and restarts nothing.
   revokedNodes: []
 
 # For the Prometheus Operator and Grafana; see docs/monitoring.md.

@@ -20,7 +20,7 @@ func (s *server) buildAuthority() (err error) {
 		Lifetime:       s.lifetime,
 		ManualApproval: s.approval == "manual",
 		OwnCA:          s.ownCA,
-		Revoked:        s.revoked.Values,
+		Revoked:        s.cluster.Revoked,
 		MaxCSRsPerNode: s.maxCSRsPerNode,
 		NodeUID:        s.cluster.NodeUID,
 		Registerer:     s.registry,
@@ -67,14 +67,14 @@ func (s *server) buildLeader() error {
 			Stored:     s.cluster.Connected,
 			Linked:     func(node string) bool { return s.links.Linked(links.Node(node)) },
 			LinksReady: s.links.Ready,
-			Revoked:    s.revoked.Values,
+			Revoked:    s.cluster.Revoked,
 		}
 		s.election.Duties = append(s.election.Duties, conditions.Run)
 	}
 	return nil
 }
 
-// sign runs the authority once the nodes are known, lest it deny them all.
+// sign runs the authority once the nodes and the revoked ones are known, lest it deny them all.
 func (s *server) sign(ctx context.Context) {
 	if view, first := s.cluster.Views.Watch(); view == nil {
 		select {

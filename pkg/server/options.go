@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -80,6 +79,7 @@ type options struct {
 	caSecret                    string
 	ownCA                       bool
 	revoked                     *daemon.List[string]
+	revokedConfigMap            string
 	agentAccount, serverAccount string
 
 	handshakeTimeout                time.Duration
@@ -124,7 +124,7 @@ func newOptions() *options {
 		dnsNodeRanges:   ranges(),
 		dnsUpstreams:    daemon.NewList("addresses", parseUpstream),
 		serverAddresses: daemon.NewList("addresses", linkclient.ParseAddress),
-		revoked:         daemon.NewList("names", func(name string) (string, error) { return strings.ToLower(name), nil }),
+		revoked:         daemon.NewList("names", nodeapi.ParseName),
 		memory:          daemon.Memory{Assumed: 2 << 30, ReceiveBuffer: socket.Remote},
 	}
 }
@@ -202,6 +202,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.caSecret, "ca-secret", "culvert-ca", "the Secret that holds the CA")
 	flags.BoolVar(&o.ownCA, "own-ca", false, "wait for the CA Secret to be provided, and never write it")
 	flags.Var(o.revoked, "revoked-nodes", "nodes that get no certificate and no link")
+	flags.StringVar(&o.revokedConfigMap, "revoked-configmap", "", "a ConfigMap to watch for more such nodes; none links until it has been read")
 	flags.StringVar(&o.agentAccount, "agent-service-account", "culvert-agent", "the ServiceAccount that gets agent certificates")
 	flags.StringVar(&o.serverAccount, "server-service-account", "culvert-server", "the ServiceAccount that gets server certificates")
 

@@ -32,6 +32,8 @@ func TestBadFlagsAreNamed(t *testing.T) {
 		"--link-resume-window=61m":        "--link-resume-window: 1h1m0s is not from 1s to 1h",
 		"--link-resume-window=0":          "--link-resume-window: 0s is not from 1s to 1h",
 		"--approval=never":                `--approval: "never" is neither auto nor manual`,
+		"--revoked-nodes=a,edge_1":        `"edge_1" is not a node's name`,
+		"--revoked-configmap=a/b":         "--revoked-configmap: ",
 		"--max-pending=-1":                "--max-pending: -1 is too small",
 		"--approval=x --resync-period=0s": "nor manual\n--resync-period: 0s is too small",
 		inUse:                             "--link-port: listen tcp",

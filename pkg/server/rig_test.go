@@ -60,6 +60,7 @@ type replica struct {
 func newRig(t *testing.T, names ...string) *rig {
 	r := &rig{T: t, ca: pkitest.New(t), api: newAPI()}
 	r.setNodes(edge("a", "192.168.1.1"), edge("b", "192.168.1.2"), edge("stolen", "192.168.1.3"))
+	r.revoke("")
 	for _, name := range names {
 		p := r.startReplica(name)
 		r.replicas = append(r.replicas, p)
@@ -77,6 +78,12 @@ func newRig(t *testing.T, names ...string) *rig {
 
 // startReplica returns once the replica is ready. Other replicas do not know of it.
 func (r *rig) startReplica(name string, flags ...string) *replica {
+	p := r.launchReplica(name, flags...)
+	r.await(name+" to be ready", func() bool { return p.ready() == nil && p.server.members.Ready() == nil })
+	return p
+}
+
+func (r *rig) launchReplica(name string, flags ...string) *replica {
 	portsDir := r.TempDir()
 	for key, value := range map[string]string{"http-proxy-ports": "9100", "connect-ports": "22"} {
 		testkit.Check(r, os.WriteFile(filepath.Join(portsDir, key), []byte(value), 0o600))
@@ -86,7 +93,7 @@ func (r *rig) startReplica(name string, flags ...string) *replica {
 	testkit.Check(r, set.Parse(append([]string{
 		"--node-name", name, "--bind-address=127.0.0.1", "--intercept=false", "--dns=false", "--members", "--revoked-nodes=stolen",
 		"--ports-dir", portsDir, "--intercept-ports=9100", "--max-streams-per-link", strconv.Itoa(sharedStreams),
-		"--handshake-timeout=1m", "--shutdown-grace=0",
+		"--revoked-configmap", revokedList, "--handshake-timeout=1m", "--shutdown-grace=0",
 	}, flags...)))
 	parsed := testkit.Must(o.validate())
 
@@ -114,7 +121,6 @@ func (r *rig) startReplica(name string, flags ...string) *replica {
 			r.Error(err)
 		}
 	})
-	r.await(name+" to be ready", func() bool { return p.ready() == nil && p.server.members.Ready() == nil })
 	return p
 }
 

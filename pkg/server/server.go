@@ -100,6 +100,9 @@ func (s *server) buildCluster(ctx context.Context) {
 		Excluded:     s.excluded.Values,
 		Aliases:      s.aliases.Values,
 		PodRoutes:    dnat.PodRoutes,
+
+		Revoked:          s.revoked.Values,
+		RevokedConfigMap: s.revokedConfigMap,
 	})
 	if s.membersEnabled {
 		s.members = cluster.NewMembers(s.memberClusters)
@@ -122,7 +125,6 @@ func (s *server) buildProxy() {
 		CAProblem:     s.authority.Problem,
 		Cluster:       s.cluster,
 		Members:       s.members,
-		Revoked:       s.revoked.Values,
 		Endpoints:     s.client.DiscoveryV1().EndpointSlices(s.namespace),
 		IsSelf:        s.isSelf,
 		TunnelRanges:  s.tunnelRanges,

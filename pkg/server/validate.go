@@ -54,6 +54,7 @@ func (o *options) validate() (parsed, error) {
 		daemon.CheckName("namespace", o.namespace),
 		daemon.CheckName("daemonset", o.daemonSet),
 		daemon.CheckName("ca-secret", o.caSecret),
+		daemon.CheckName("revoked-configmap", cmp.Or(o.revokedConfigMap, "none")),
 		daemon.CheckName("agent-service-account", o.agentAccount),
 		daemon.CheckName("server-service-account", o.serverAccount),
 		daemon.CheckName("cluster-domain", strings.ToLower(strings.TrimSuffix(o.clusterDomain, "."))),

@@ -165,7 +165,7 @@ func TestALookThatFindsAReplicaCutOffFromTheOwnerLeavesTheLinkAlone(t *testing.T
 	r.awaitVia(s, statusapi.ViaAPIServer)
 	path := r.open(owner, "a", "a")
 
-	loner := r.startReplica("loner", "--namespace=without-replicas")
+	loner := r.startReplica("loner", "--namespace=without-replicas", "--revoked-configmap=")
 	s.port.to.Set(loner)
 	before := s.port.dials.Load()
 	r.await("two looks", func() bool {

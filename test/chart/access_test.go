@@ -56,6 +56,7 @@ func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 		"cluster: approve,sign signers culvert.dev/agent,culvert.dev/server",
 		"culvert-system: get,list,watch,create,patch,update secrets culvert-ca",
 		"culvert-system: get,list,watch,create,patch configmaps culvert-info,culvert-apiserver,culvert-nodes",
+		"culvert-system: list,watch configmaps culvert-revoked",
 		"culvert-system: patch services culvert",
 		"culvert-system: list,watch endpointslices",
 		"culvert-system: get pods",

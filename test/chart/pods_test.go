@@ -153,6 +153,8 @@ func TestChangesThatRestartNoPod(t *testing.T) {
 	want(t, "agent after a change of ports", ports.pod(t, "culvert-agent"), before.pod(t, "culvert-agent"))
 	want(t, "Services after a change of ports", all[*corev1.Service](ports), all[*corev1.Service](before))
 
+	want(t, "server after a revocation", render(t, "certificates: {revokedNodes: [a]}").pod(t, "culvert-server"), before.pod(t, "culvert-server"))
+
 	cloud := render(t, "{server: {address: example.com}, certificates: {revokedNodes: [a], lifetime: 1h}, link: {resumeWindow: 1h}}")
 	want(t, "agent after a change in the cloud", cloud.pod(t, "culvert-agent"), before.pod(t, "culvert-agent"))
 }

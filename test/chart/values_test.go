@@ -120,7 +120,7 @@ func TestValuesReachTheFlags(t *testing.T) {
 			`--server-address=tunnel.example.com:443,[2001:db8::1]:10262,wss://example.com/link|`+
 			`--link-port=20001|--name-port=20002|--http-port=20003|--metrics-port=20004|--dns-port=20005|--address-port=20006|`+
 			`--proxy-port=10293|--max-connections-per-source=1024|--loopback-port=10291|--node-condition=true|--audit-log=-|--profiling=true|--intercept=true|--iptables-backend=legacy|`+
-			`--certificate-lifetime=1m|--approval=manual|--ca-secret=my-ca|--own-ca=true|--revoked-nodes=edge-1,edge-2|`+
+			`--certificate-lifetime=1m|--approval=manual|--ca-secret=my-ca|--own-ca=true|--revoked-configmap=culvert-revoked|`+
 			`--dns=true|--dns-answer=192.0.2.1,2001:db8::2|--dns-upstream=192.0.2.2:5353|--cluster-domain=k8s.example|`+
 			`--kubelet-port=11250|--ports-dir=/etc/culvert/ports|--allowed-sources=10.0.0.0/8,fd00::/8|`+
 			`--allowed-sources-address=10.1.0.0/16|--allowed-sources-name=10.2.0.0/16|--allowed-sources-http=10.3.0.0/16|`+
@@ -151,9 +151,9 @@ func TestServerAddressTakesOneOrMany(t *testing.T) {
 }
 
 func TestUntidyListsEqualCleanOnes(t *testing.T) {
-	r := render(t, `{ports: {http: "9100 9200,\r\n9300\n9100,\n"}, certificates: {revokedNodes: "edge-1\r\nedge-2\n"}}`)
+	r := render(t, `{ports: {http: "9100 9200,\r\n9300\n9100,\n"}, certificates: {revokedNodes: "Edge-1\r\nnode/edge-2\n"}}`)
 	want(t, "ports", get[*corev1.ConfigMap](t, r, "culvert-ports").Data["http-proxy-ports"], "9100,9200,9300")
-	want(t, "revoked nodes", flags(r.container(t, "culvert-server").Args)["revoked-nodes"], "edge-1,edge-2")
+	want(t, "revoked nodes", get[*corev1.ConfigMap](t, r, "culvert-revoked").Data["nodes"], "edge-1,edge-2")
 	wantRefused(t, setting("certificates.revokedNodes", `"edge 1"`), "certificates.revokedNodes", "not a Node's name")
 }
 

@@ -26,15 +26,12 @@ const (
 // TestLongGuards shares one change of the release among its parts.
 func TestLongGuards(t *testing.T) {
 	begin(t)
-	stolen := newLooseAgent(t, "stolen", false)
-	stolen.start(t)
-	eventually(t, "the link", stolen.ready)
 	scraper, bystander := addHost(t, "scraper", lab.Cloud), addHost(t, "bystander", lab.Cloud)
 
 	upgrade(t, "--set", fmt.Sprintf(
 		"limits.pendingPerSource=%d,limits.pending=%d,limits.streamsPerLink=%d,limits.csrsPerNodePerMinute=%d,limits.headerBytes=%d,limits.handshakeTimeout=%s",
 		fewPendingPerSource, fewPending, fewStreams, fewCSRs, smallHeader, briefHandshake),
-		"--set", "limits.handshakesPerSecond=2", "--set", "server.auditLog=true", "--set", "certificates.revokedNodes={stolen}",
+		"--set", "limits.handshakesPerSecond=2", "--set", "server.auditLog=true",
 		"--set", fmt.Sprintf("allowedSources.metrics={%s}", scraper.IPv4()), "--set", fmt.Sprintf("allowedSources.dns={%s}", bystander.IPv4()))
 	a := newLooseAgent(t, "busy", true)
 	a.start(t)
@@ -45,11 +42,6 @@ func TestLongGuards(t *testing.T) {
 		"sources narrowed per port": func(t *testing.T) {
 			wantServed(t, scraper, "address name http metrics")
 			wantServed(t, bystander, "address name http dns/udp dns/tcp")
-		},
-		"revoked node": func(t *testing.T) {
-			stolen.awaitUnready(t, "node stolen is revoked")
-			wantVerdict(t, draftCSR(t, clientFor(t, stolen.kubeconfig), stolen.Name).file(t), "Denied:NodeRevoked")
-			check(t, stolen.Stop(t.Context(), "agent")) // Its retries would count toward the limits.
 		},
 		"CSRs per node":    testCSRLimit,
 		"streams per link": func(t *testing.T) { testStreamLimit(t, a) },

@@ -75,6 +75,40 @@ func TestDeletingANodeRevokesItsCertificate(t *testing.T) {
 	}
 }
 
+func TestRevokingANodeRestartsNothing(t *testing.T) {
+	begin(t)
+	a := newLooseAgent(t, "stolen", true)
+	a.start(t)
+	eventually(t, "the tunnel", a.ask)
+	open, bystander := a.hold(t), openEcho(t, lab.EdgeA)
+	pods := []*corev1.Pod{awaitPod(t, server, lab.Cloud1, running), awaitPod(t, agent, lab.EdgeA, running)}
+
+	began := time.Now()
+	upgradeNoWait(t, "--set", "certificates.revokedNodes={Stolen}")
+	helmTook := time.Since(began)
+	if _, err := io.ReadAll(open); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the open stream ended with %v, want a reset", err)
+	}
+	t.Logf("helm took %s, and the stream had ended %s after its start", helmTook, time.Since(began))
+	eventually(t, "the condition", func() error { return contains(connectedCondition(t, a.Name).Reason, "Revoked") })
+	t.Logf("the condition followed after %s", time.Since(began))
+	a.awaitUnready(t, "node stolen is revoked")
+	kubelet := clientFor(t, a.kubeconfig)
+	wantVerdict(t, draftCSR(t, kubelet, a.Name).file(t), "Denied:NodeRevoked")
+	check(t, failsWith(kubelet.CoreV1().ConfigMaps(lab.Namespace).Delete(t.Context(), "culvert-revoked", metav1.DeleteOptions{}), "forbidden"))
+
+	kubectl(t, "delete", "configmap", "culvert-revoked", "--namespace", lab.Namespace)
+	awaitLog(t, server, lab.Cloud1, "cannot read the revoked nodes")
+	wantVerdict(t, draftCSR(t, kubelet, a.Name).file(t), "Denied:NodeRevoked")
+
+	upgradeNoWait(t)
+	t.Logf("off the list, the node answered after %s", eventually(t, "the tunnel", a.ask))
+	bystander.echo(t, "undisturbed")
+	for _, pod := range pods {
+		sameProcess(t, pod)
+	}
+}
+
 func TestNodeTakesOverNothing(t *testing.T) {
 	begin(t)
 	const etcdPort, outsideName = 2379, "registry.example"

@@ -83,7 +83,7 @@
   {{- include "culvert.checkDuration" (list "link.resumeWindow" .link.resumeWindow 1 1) }}
   {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60 87600) }}
   {{- include "culvert.check" (list "certificates.caSecret" .certificates.caSecret $object "a Secret's name") }}
-  {{- include "culvert.checkEach" (list "certificates.revokedNodes" .certificates.revokedNodes $object "a Node's name") }}
+  {{- include "culvert.checkEach" (list "certificates.revokedNodes" .certificates.revokedNodes (print "(?i)(?:node/)?" $object) "a Node's name") }}
   {{- include "culvert.checkEach" (list "intercept.ports" (include "culvert.portList" .intercept.ports) $port "a port from 1 to 65535") }}
   {{- include "culvert.checkEach" (list "intercept.exclude" .intercept.exclude $cidr "a CIDR, such as 10.244.0.0/16") }}
   {{- include "culvert.checkEach" (list "pods.cidrs" (include "culvert.podRanges" $) $cidr "a CIDR, such as 10.244.0.0/16") }}

@@ -94,6 +94,11 @@ rules:
     resources: [configmaps]
     resourceNames: [culvert-info, culvert-apiserver, culvert-nodes{{ if .Values.dns.yurtTunnelNodes }}, yurt-tunnel-nodes{{ end }}]
     verbs: [get, list, watch, create, patch]
+  # The revoked nodes are the administrator's to say too.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [culvert-revoked]
+    verbs: [list, watch]
   {{- if include "culvert.writesService" . }}
   # Adds the listed ports. An admission policy holds it to that.
   - apiGroups: [""]

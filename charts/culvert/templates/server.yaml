@@ -44,7 +44,7 @@
   "approval" .Values.certificates.approval
   "ca-secret" .Values.certificates.caSecret
   "own-ca" (.Values.certificates.caSecret | empty | not)
-  "revoked-nodes" .Values.certificates.revokedNodes
+  "revoked-configmap" "culvert-revoked"
   "allowed-sources" .Values.allowedSources.default
   "handshake-timeout" .Values.limits.handshakeTimeout
   "max-handshake-rate" (int .Values.limits.handshakesPerSecond)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -22,6 +21,9 @@ func (f *facts) gatherAgents(ctx context.Context) (err error) {
 	if f.apiserverConfigMap, err = f.client.ConfigMaps.In(f.culvert.Namespace).Get(ctx, install.APIServerName); err != nil {
 		return err
 	}
+	if err = f.gatherRevoked(ctx); err != nil {
+		return err
+	}
 	if f.agentPods, err = f.culvert.AgentPods(ctx, f.only); err == nil {
 		f.agentEvents, err = f.culvert.AgentEvents(ctx, f.scope, f.links)
 	}
@@ -36,7 +38,7 @@ func (f *facts) diagnoseAgents(d *diagnosis) string {
 	if f.links == nil && !f.noServer {
 		d.unknown("no server answered, so no link is known")
 	}
-	shared := sharedCauses{balancer: f.diagnoseBalancer(d), apiserverConfigMap: f.diagnoseAPIServerConfigMap(d), awaitsCertificate: map[string]bool{}}
+	shared := sharedCauses{balancer: f.diagnoseBalancer(d), apiserverConfigMap: f.diagnoseAPIServerConfigMap(d), revoked: f.diagnoseRevoked(d), awaitsCertificate: map[string]bool{}}
 	for _, finding := range d.findings {
 		if finding.Step == "certificates" {
 			shared.awaitsCertificate[finding.Node] = true
@@ -68,6 +70,7 @@ func (f *facts) diagnoseAgents(d *diagnosis) string {
 // sharedCauses are faults that have their own findings, and need not be repeated for each agent.
 type sharedCauses struct {
 	balancer, apiserverConfigMap bool
+	revoked                      []string
 	// awaitsCertificate holds the nodes whose CSRs are held up.
 	awaitsCertificate map[string]bool
 	// serverFix is the fix for a server that has no pod.
@@ -96,7 +99,7 @@ func (f *facts) diagnoseUnlinked(d *diagnosis, node *corev1.Node, shared sharedC
 		event, reported = install.AgentEvent{}, false
 	}
 	switch {
-	case slices.ContainsFunc(f.culvert.Flags.List("revoked-nodes"), func(name string) bool { return strings.EqualFold(name, node.Name) }):
+	case slices.Contains(shared.revoked, node.Name):
 		d.fail("Revoked", node.Name, "it is revoked", "delete the Node, or take it off the chart's certificates.revokedNodes")
 	case pod == nil && other == "":
 		f.diagnoseNoAgentPod(d, node, shared)

@@ -75,19 +75,21 @@ type facts struct {
 	links              map[string]statusapi.Link // nil if no replica answered
 	info               map[string]string
 	apiserverConfigMap *corev1.ConfigMap
-	ports              ports.Set
-	csrs               []csr
-	agentPods          map[string]*corev1.Pod
-	agentEvents        map[string]install.AgentEvent
-	apiservers         []install.APIServer
-	webhooks           []webhook
-	namespaceLabels    map[string]string
-	services           map[string][]string // the addresses of Culvert's Services
-	linkService        corev1.ServiceSpec
-	capturedPods       map[netip.Addr]string // cloud pods with an edge node's address
-	requests           map[string]error      // by node, for those that were tried
-	gaveUp             bool
-	members            []memberapi.MemberCluster
+	// revokedList is the data of the ConfigMap that the servers watch.
+	revokedList     map[string]string
+	ports           ports.Set
+	csrs            []csr
+	agentPods       map[string]*corev1.Pod
+	agentEvents     map[string]install.AgentEvent
+	apiservers      []install.APIServer
+	webhooks        []webhook
+	namespaceLabels map[string]string
+	services        map[string][]string // the addresses of Culvert's Services
+	linkService     corev1.ServiceSpec
+	capturedPods    map[netip.Addr]string // cloud pods with an edge node's address
+	requests        map[string]error      // by node, for those that were tried
+	gaveUp          bool
+	members         []memberapi.MemberCluster
 
 	callees        []*callee // those at the edge
 	calleesUnread  error

@@ -183,6 +183,11 @@ func TestDiagnoses(t *testing.T) {
 			unlink(f)
 			f.culvert.Flags["revoked-nodes"] = []string{"van,SHOP"}
 		}, "failed Revoked shop"},
+		"a node in the list of revoked ones": {func(f *facts) {
+			unlink(f)
+			f.culvert.Flags["revoked-configmap"], f.revokedList = []string{"list"}, map[string]string{"nodes": "van,shop"}
+		}, "failed Revoked shop"},
+		"that list deleted": {func(f *facts) { f.culvert.Flags["revoked-configmap"] = []string{"list"} }, "failed RevokedListUnreadable "},
 	} {
 		f := healthy(t)
 		c.apply(f)

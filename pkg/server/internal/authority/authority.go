@@ -44,8 +44,8 @@ type Options struct {
 	ManualApproval bool
 	// OwnCA waits for the user's Secret where a CA would otherwise be made.
 	OwnCA bool
-	// Revoked are node names that get no certificate.
-	Revoked []string
+	// Revoked is true of a node that gets no certificate.
+	Revoked func(node string) bool
 	// MaxCSRsPerNode is how many requests a node may make in a minute, which may all come at once.
 	MaxCSRsPerNode int
 
@@ -64,11 +64,6 @@ func (o *Options) validate() error {
 	} {
 		if faults := validation.IsDNS1123Subdomain(name.value); len(faults) > 0 {
 			return fmt.Errorf("%s: %q is not an object's name: %s", name.flag, name.value, strings.Join(faults, "; "))
-		}
-	}
-	for _, node := range o.Revoked {
-		if len(validation.IsDNS1123Subdomain(strings.ToLower(node))) > 0 {
-			return fmt.Errorf("--revoked-nodes: %q is not a node's name", node)
 		}
 	}
 	switch {

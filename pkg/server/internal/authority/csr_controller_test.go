@@ -195,7 +195,6 @@ func TestBadOptionsNameTheirFlag(t *testing.T) {
 			"--certificate-lifetime":  func(o *Options) { o.Lifetime = 59 * time.Second },
 			"--agent-service-account": func(o *Options) { o.AgentAccount = o.ServerAccount },
 			"--ca-secret":             func(o *Options) { o.SecretName = "" },
-			"--revoked-nodes":         func(o *Options) { o.Revoked = []string{"edge-1 edge-2"} },
 			"--max-csrs-per-node":     func(o *Options) { o.MaxCSRsPerNode = 0 },
 		} {
 			options := c.options

@@ -52,6 +52,7 @@ func withCluster(t *testing.T, test func(*testing.T, *cluster)) {
 		c.options = Options{
 			Client: c.Clientset, Namespace: namespace, SecretName: secretName, AgentAccount: "culvert-agent", ServerAccount: "culvert-server",
 			Lifetime: time.Minute, MaxCSRsPerNode: 10,
+			Revoked: func(node string) bool { return node == "stolen" },
 			NodeUID: func(name string) (string, bool) {
 				uid, ok := c.nodes.Load(name)
 				text, _ := uid.(string)

@@ -13,7 +13,7 @@ import (
 func TestMembersGetOnlyWhatAServerFiledForThem(t *testing.T) {
 	withCluster(t, func(t *testing.T, c *cluster) {
 		c.options.MemberUID = func(name string) (string, bool) { return "uid-of-member", name == "edge-1" }
-		c.options.Revoked = []string{"edge-1"} // The node, which is not the member.
+		c.options.Revoked = func(node string) bool { return node == "edge-1" } // The node, which is not the member.
 		c.lead()
 		filed := func(subject, member, uid string) *draft {
 			d := c.draft(pki.Member, subject)

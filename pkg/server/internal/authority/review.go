@@ -102,8 +102,8 @@ func (o *Options) requesterNode(ctx context.Context, request *csr, role pki.Role
 
 // review returns the CSR's key if the CSR asks for exactly what that role may have on that node.
 func (o *Options) review(request *csr, role pki.Role, node string) (crypto.PublicKey, error) {
-	if role != pki.Member && slices.ContainsFunc(o.Revoked, func(revoked string) bool { return strings.EqualFold(revoked, node) }) {
-		return nil, deny(reasonRevoked, "node %q is revoked; take it off the server's --revoked-nodes to let it back in", node)
+	if role != pki.Member && o.Revoked(node) {
+		return nil, deny(reasonRevoked, "node %q is revoked; take it off the chart's certificates.revokedNodes to let it back in", node)
 	}
 	block, _ := pem.Decode(request.Spec.Request)
 	if block == nil || block.Type != "CERTIFICATE REQUEST" {

@@ -70,7 +70,6 @@ func TestWrongRequestsAreDenied(t *testing.T) {
 	for name, wrong := range cases {
 		t.Run(name, func(t *testing.T) {
 			withCluster(t, func(_ *testing.T, c *cluster) {
-				c.options.Revoked = []string{"Stolen"}
 				spoiled := func() *draft {
 					d := c.draft(wrong.role, "edge-1")
 					wrong.spoil(d)

@@ -1,5 +1,6 @@
 // Package cluster keeps one consistent view of the nodes, the Services and the
-// listed ports. Rules, DNS records and routes are all computed from that view.
+// listed ports, and the list of revoked nodes. Rules, DNS records and routes are all
+// computed from that view.
 // It also follows the pods, the Services' endpoints, the MemberClusters, and the servers' own DaemonSet.
 //
 // Only the fields in use are kept, so a Node's heartbeat causes no work. While
@@ -7,6 +8,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -15,6 +17,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 
@@ -44,13 +47,17 @@ type Options struct {
 	// Excluded ranges hold no edge node's address, whatever a node says.
 	Excluded []netip.Prefix
 	Aliases  nodeapi.Aliases
+	// Revoked names revoked nodes. RevokedConfigMap, if set, lists more.
+	Revoked          []string
+	RevokedConfigMap string
 	// PodRoutes returns the ranges that this host routes to pods. It may be nil.
 	PodRoutes func() ([]netip.Prefix, error)
 }
 
 // Watcher follows the cluster.
 type Watcher struct {
-	// Views holds nil until nodes, Services and ports have all been read.
+	// Views holds nil until nodes, Services, ports and the revoked nodes have all been read.
+	// A change of any of them brings a new one.
 	Views latest.Value[*View]
 
 	options   Options
@@ -59,6 +66,7 @@ type Watcher struct {
 	services  *mirror.Mirror[Service]
 	ports     latest.Value[*ports.Set]
 	podRoutes latest.Value[[]netip.Prefix]
+	revoked   latest.Value[revocations]
 	rebuilds  atomic.Int64
 }
 
@@ -70,13 +78,16 @@ func NewWatcher(options Options) *Watcher {
 	w.nodes = mirror.New(core.Nodes(), mirror.Selection{}, func(n *corev1.Node) node { return trimNode(n, options.EdgeSelector) }, changed)
 	w.nodes.Quiet = func(old, current node) bool { return w.Views.Get().unchangedBy(old, current) }
 	w.services = mirror.New(core.Services(""), mirror.Selection{}, func(s *corev1.Service) Service { return trimService(s, options.Namespace) }, changed)
+	if options.RevokedConfigMap == "" {
+		w.revoked.Set(revocations{names: sets.New[string]()})
+	}
 	return w
 }
 
 // Ready returns nil once there is a view.
 func (w *Watcher) Ready() error {
 	if w.Views.Get() == nil {
-		return errors.New("waiting for the apiserver to list the nodes and Services")
+		return cmp.Or(w.revoked.Get().problem, errors.New("waiting for the apiserver to list the nodes and Services"))
 	}
 	return nil
 }
@@ -108,6 +119,9 @@ func (w *Watcher) Run(ctx context.Context) {
 			w.bell.Ring()
 		})
 	})
+	if w.options.RevokedConfigMap != "" {
+		tasks.Go(func() { w.followRevoked(ctx) })
+	}
 	if w.options.PodRoutes != nil {
 		w.readPodRoutes(ctx) // before the first view
 		tasks.Go(func() { wait.UntilWithContext(ctx, w.readPodRoutes, podRoutesPeriod) })
@@ -122,7 +136,7 @@ func (w *Watcher) Run(ctx context.Context) {
 		case <-revisit:
 		}
 		listed := w.ports.Get()
-		if listed == nil || !w.nodes.HasSynced() || !w.services.HasSynced() {
+		if listed == nil || !w.nodes.HasSynced() || !w.services.HasSynced() || w.revoked.Get().names == nil {
 			continue
 		}
 		w.rebuilds.Add(1)

@@ -51,7 +51,7 @@ type Conditions struct {
 	Linked func(node string) bool
 	// LinksReady says why this replica cannot know of every link.
 	LinksReady func() error
-	Revoked    []string
+	Revoked    func(node string) bool
 }
 
 // change is a condition that a node should have and lacks, and since when.
@@ -98,24 +98,29 @@ func (c *Conditions) changes(before map[string]change) map[string]change {
 			continue
 		case ok && earlier.wanted == wanted:
 			pending[node.Name] = earlier
-		case wanted.Status != corev1.ConditionFalse:
+		case !isLoss(wanted):
 			pending[node.Name] = change{node.Name, wanted, time.Now(), lastingLink}
 		case before == nil:
 			pending[node.Name] = change{node.Name, wanted, time.Now(), lastingFoundLoss}
 		default:
 			pending[node.Name] = change{node.Name, wanted, time.Now(), lastingLoss}
 		}
-		if wanted.Status == corev1.ConditionFalse {
+		if isLoss(wanted) {
 			losses++
 		}
 	}
 	for name, each := range pending {
-		if losses >= massLoss && each.wanted.Status == corev1.ConditionFalse {
+		if losses >= massLoss && isLoss(each.wanted) {
 			each.hold = lastingMassLoss
 			pending[name] = each
 		}
 	}
 	return pending
+}
+
+// isLoss is true of a condition that may pass by itself.
+func isLoss(c cluster.Condition) bool {
+	return c.Status == corev1.ConditionFalse && c.Reason != reasonRevoked
 }
 
 func (c *Conditions) wanted(node *route.Node, stored cluster.Condition) cluster.Condition {
@@ -124,7 +129,7 @@ func (c *Conditions) wanted(node *route.Node, stored cluster.Condition) cluster.
 		return cluster.Condition{}
 	case c.Linked(node.Name):
 		return cluster.Condition{Status: corev1.ConditionTrue, Reason: reasonLinked}
-	case slices.Contains(c.Revoked, node.Name):
+	case c.Revoked(node.Name):
 		return cluster.Condition{Status: corev1.ConditionFalse, Reason: reasonRevoked}
 	case stored.Reason == "" || stored.Reason == reasonNever:
 		return cluster.Condition{Status: corev1.ConditionFalse, Reason: reasonNever}

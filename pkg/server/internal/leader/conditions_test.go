@@ -27,6 +27,7 @@ type fleet struct {
 	view     *cluster.View
 	stored   map[string]cluster.Condition
 	linked   bool
+	revoked  bool
 	notReady error
 	writes   int
 }
@@ -66,6 +67,7 @@ func startFleet(t *testing.T, count int) *fleet {
 			return locked(f, func() cluster.Condition { return f.stored[node] })
 		},
 		Linked:     func(string) bool { return locked(f, func() bool { return f.linked }) },
+		Revoked:    func(string) bool { return locked(f, func() bool { return f.revoked }) },
 		LinksReady: func() error { return locked(f, func() error { return f.notReady }) },
 	}).Run(t.Context())
 	return f
@@ -102,7 +104,8 @@ func TestOnlyALastingChangeIsWritten(t *testing.T) {
 		f.hold(t, down, time.Hour, reasonLost, 3)
 		f.hold(t, up, 5*time.Second, reasonLinked, 4)
 		f.hold(t, down, lastingLoss+2*time.Second, reasonLost, 5)
-		f.hold(t, func() { f.view = viewOf(1, false) }, time.Hour, "", 6)
+		f.hold(t, func() { f.revoked = true }, 5*time.Second, reasonRevoked, 6)
+		f.hold(t, func() { f.view = viewOf(1, false) }, time.Hour, "", 7)
 	})
 }
 

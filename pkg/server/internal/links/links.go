@@ -40,8 +40,6 @@ type Options struct {
 	Cluster *cluster.Watcher
 	// Members is nil unless member clusters may link.
 	Members *cluster.Members
-	// Revoked names the nodes that may not link.
-	Revoked []string
 
 	// Endpoints lists the replicas, and IsSelf tells this one's own endpoint.
 	Endpoints discoveryclient.EndpointSliceInterface

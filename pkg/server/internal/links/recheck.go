@@ -23,7 +23,7 @@ func (r *Registry) objection(identity pki.Identity) *link.Error {
 
 func (r *Registry) nodeObjection(identity pki.Identity) *link.Error {
 	switch uid, exists := r.options.Cluster.NodeUID(identity.Name); {
-	case slices.Contains(r.options.Revoked, identity.Name):
+	case r.options.Cluster.Revoked(identity.Name):
 		return &link.Error{Code: link.CodeForbidden, Message: fmt.Sprintf("node %s is revoked; to let it link, take it off the chart's certificates.revokedNodes", identity.Name)}
 	case !exists:
 		return &link.Error{Code: link.CodeForbidden, Message: fmt.Sprintf("there is no Node named %s; restart its kubelet to register it again", identity.Name)}
@@ -51,7 +51,7 @@ func (r *Registry) memberObjection(identity pki.Identity) *link.Error {
 	return nil
 }
 
-// Recheck ends the links of Nodes, and of members, that were deleted or replaced.
+// Recheck ends the links of Nodes, and of members, that were deleted, replaced or revoked.
 func (r *Registry) Recheck() {
 	for _, e := range r.agents() {
 		if why := r.objection(e.identity); why != nil {
