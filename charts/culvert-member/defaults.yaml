@@ -9,6 +9,7 @@ join:
   existingSecret: ""
 services: []
 replicas: 2
+drainTimeout: 2m
 image:
   registry: culvert.dev
   tag: ""

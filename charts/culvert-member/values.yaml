@@ -27,6 +27,9 @@ services: []
 # At most 4, because a rollout doubles the agents and a server accepts 8 from one member. A
 # PodDisruptionBudget lets a drain take one at a time.
 replicas: 2
+# How long an agent that an upgrade has replaced goes on serving its open streams, from 0s to 1h. A bare
+# number is seconds.
+drainTimeout: 2m
 
 image:
   # The image is REGISTRY/culvert-agent:TAG.

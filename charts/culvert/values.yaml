@@ -25,7 +25,7 @@ server:
   # DaemonSet runs a server beside each apiserver, on the host's network. Deployment runs unprivileged servers
   # on cloud nodes, which cannot intercept; a PodDisruptionBudget lets a drain take one at a time.
   kind: DaemonSet
-  # For a Deployment only. Each replica needs a node of its own.
+  # For a Deployment only. The replicas are spread evenly over the nodes.
   replicas: 1
   # Where servers run. Empty means the control-plane nodes; a Deployment needs it set. The server can read the
   # CA's key, so include a label that kubelets may not set on themselves, such as one under

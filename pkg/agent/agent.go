@@ -18,6 +18,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"culvert.dev/culvert/pkg/agent/internal/metrics"
@@ -35,6 +36,8 @@ type Options struct {
 	Identity linkclient.Identity
 	// Instance tells a member's agent from the member's others. A node's has none.
 	Instance string
+	// Revision tells a member's agents from those that replace them in an upgrade.
+	Revision string
 	// Addresses returns the servers, or why there are none. It is called before
 	// each attempt to link; Agent.Reconsider has it called at once.
 	Addresses func() ([]transport.Address, error)
@@ -75,6 +78,8 @@ type Agent struct {
 	options Options
 	client  *linkclient.Client
 	streams *streamServer
+	// toldToStay is for Drain.
+	toldToStay atomic.Bool
 }
 
 // New returns an agent that does nothing until it runs.
@@ -82,7 +87,7 @@ func New(options Options) *Agent {
 	a := &Agent{options: options, streams: newStreamServer(options.Dial, cmp.Or(options.outcomes, new(metrics.Counts)))}
 	hello := link.Meta{}
 	if options.Instance != "" {
-		hello[memberapi.InstanceKey] = options.Instance
+		hello[memberapi.InstanceKey], hello[protocol.RevisionKey] = options.Instance, options.Revision
 	}
 	a.client = linkclient.New(linkclient.Options{
 		Identity:  options.Identity,
@@ -127,6 +132,9 @@ func (a *Agent) ready() error {
 }
 
 func (a *Agent) greeted(greeting protocol.Greeting) {
+	if greeting.Stay {
+		a.toldToStay.Store(true)
+	}
 	if a.options.Observe != nil {
 		a.options.Observe(nil)
 	}

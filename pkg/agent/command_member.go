@@ -29,6 +29,7 @@ type memberCommand struct {
 	processFlags
 	kubeconfig        string
 	name, instance    string
+	revision          string
 	namespace, secret string
 	servers           *daemon.List[transport.Address]
 	caHashes          *daemon.List[string]
@@ -55,6 +56,7 @@ func newMemberCommand() *cobra.Command {
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "credentials for this cluster, to use outside a pod")
 	flags.StringVar(&o.name, "name", "", "the name of this cluster's MemberCluster in the hub (required)")
 	flags.StringVar(&o.instance, "instance", os.Getenv("POD_NAME"), "what tells this agent from the cluster's others (required, unless $POD_NAME gives it)")
+	flags.StringVar(&o.revision, "revision", os.Getenv("CULVERT_REVISION"), "its pod-template-hash; it counts as replaced when an agent with another is linked (default: $CULVERT_REVISION)")
 	flags.StringVar(&o.namespace, "namespace", "culvert-member", "the namespace of --secret")
 	flags.StringVar(&o.secret, "secret", "culvert-member", "the Secret in which the agents share their key, certificate and trust bundle")
 	flags.Var(o.servers, "server-address", "the hub's servers, as host[:port] or a ws:// or wss:// URL (required)")
@@ -117,10 +119,15 @@ func (o *memberCommand) run(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		options.Link, options.outcomes = o.linkConfig(), outcomes
+		options.Link, options.Revision, options.outcomes = o.linkConfig(), o.revision, outcomes
 		agent := New(options)
 		ready.Set(agent.ready)
-		agent.Run(ctx)
+		running, stop := context.WithCancel(context.WithoutCancel(ctx))
+		context.AfterFunc(ctx, func() {
+			defer stop()
+			agent.Drain(running, o.drainTimeout)
+		})
+		agent.Run(running)
 		return nil
 	})
 	return tasks.Wait()

@@ -38,6 +38,7 @@ type options struct {
 	namespace     string
 	nodeName      string
 	daemonSet     string
+	revision      string
 	stateDir      string
 	hostAddresses *daemon.List[netip.Addr]
 	edgeSelectors []string
@@ -159,6 +160,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.namespace, "namespace", "culvert-system", "the namespace that Culvert is installed in")
 	flags.StringVar(&o.nodeName, "node-name", os.Getenv("NODE_NAME"), "the name of the node that this replica runs on (required, unless $NODE_NAME gives it)")
 	flags.StringVar(&o.daemonSet, "daemonset", "culvert-server", "the DaemonSet to ask, when stopping, whether a successor will take over the rules")
+	flags.StringVar(&o.revision, "revision", "", "for a Deployment's pod, its pod-template-hash; it counts as replaced when a replica with another serves")
 	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/culvert", "where to keep the key and the certificate")
 	flags.Var(o.hostAddresses, "host-addresses", "addresses that are this replica's own, beside those of its interfaces")
 	flags.StringArrayVar(&o.edgeSelectors, "edge-selector", []string{nodeapi.DefaultEdgeSelector}, "a label selector that edge nodes match; repeat it for \"or\"")

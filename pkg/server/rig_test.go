@@ -62,18 +62,24 @@ func newRig(t *testing.T, names ...string) *rig {
 	r.setNodes(edge("a", "192.168.1.1"), edge("b", "192.168.1.2"), edge("stolen", "192.168.1.3"))
 	r.revoke("")
 	for _, name := range names {
-		p := r.startReplica(name)
-		r.replicas = append(r.replicas, p)
-		testkit.Check(t, r.api.Tracker().Add(&discoveryv1.EndpointSlice{
-			ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: name, Labels: map[string]string{discoveryv1.LabelServiceName: cluster.LinkService}},
-			Ports:      []discoveryv1.EndpointPort{{Name: new(cluster.LinkPort), Port: new(int32(p.address.Port()))}},
-			Endpoints:  []discoveryv1.Endpoint{{Addresses: []string{"127.0.0.1"}, NodeName: new(name)}},
-		}))
-	}
-	for _, each := range r.replicas {
-		r.await("the replicas to link", func() bool { return len(each.links.Serving()) == len(names)-1 })
+		r.addReplica(name)
 	}
 	return r
+}
+
+// addReplica returns once the new replica and the others have found each other.
+func (r *rig) addReplica(name string, flags ...string) *replica {
+	p := r.startReplica(name, flags...)
+	r.replicas = append(r.replicas, p)
+	testkit.Check(r, r.api.Tracker().Add(&discoveryv1.EndpointSlice{
+		ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: p.id, Labels: map[string]string{discoveryv1.LabelServiceName: cluster.LinkService}},
+		Ports:      []discoveryv1.EndpointPort{{Name: new(cluster.LinkPort), Port: new(int32(p.address.Port()))}},
+		Endpoints:  []discoveryv1.Endpoint{{Addresses: []string{"127.0.0.1"}, NodeName: new(name)}},
+	}))
+	for _, each := range r.replicas {
+		r.await("the replicas to link", func() bool { return len(each.links.Serving()) == len(r.replicas)-1 })
+	}
+	return p
 }
 
 // startReplica returns once the replica is ready. Other replicas do not know of it.

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/util/wait"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
@@ -99,25 +98,6 @@ func (s *server) campaign(serving, stop context.Context) error {
 	defer cancel()
 	defer context.AfterFunc(stop, cancel)()
 	return s.election.Run(ctx)
-}
-
-// drain sends the agents to other replicas, and goes on serving meanwhile.
-func (s *server) drain(ctx context.Context) {
-	logger := klog.FromContext(ctx)
-	s.links.Drain()
-	held, _ := s.links.Count()
-	others := len(s.links.Serving())
-	logger.Info("Stopping", "links", held, "streams", s.proxy.Count(), "otherReplicas", others, "grace", s.shutdownGrace)
-
-	// With other replicas about, callers elsewhere keep coming here until their
-	// kube-proxy has heard, and streams of theirs may pass through.
-	stays := time.Now()
-	if others > 0 {
-		stays = stays.Add(s.shutdownGrace / 2)
-	}
-	_ = wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, s.shutdownGrace, true, func(context.Context) (bool, error) {
-		return time.Now().After(stays) && s.proxy.Count() == 0 && !s.links.Busy(others > 0), nil
-	})
 }
 
 // startIntercepting returns a function that ends it, and settles what becomes of the rules.

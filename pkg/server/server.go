@@ -122,6 +122,7 @@ func (s *server) buildProxy() {
 	s.links = links.New(links.Options{
 		ID:            s.id,
 		Identity:      s.identity,
+		Revision:      s.revision,
 		CAProblem:     s.authority.Problem,
 		Cluster:       s.cluster,
 		Members:       s.members,

@@ -2,6 +2,7 @@ package chart_test
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -99,11 +100,21 @@ func TestBadMemberValuesAreRefused(t *testing.T) {
 		"image.pullPolicy=Always":              "set image.registry",
 		"image.pullPolicy=often":               "IfNotPresent",
 		`podLabels.app\.kubernetes\.io/name=a`: "another label",
+		"drainTimeout=soon":                    "not a duration",
+		"drainTimeout=2h":                      "from 0s to 1h",
 		"replicas=5":                           "replicas",
 	} {
 		if _, err := templateMember(t, "--set", set); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%s: got %v, want %q", set, err, cause)
 		}
+	}
+}
+
+func TestAMembersAgentHasTimeToDrain(t *testing.T) {
+	for typed, seconds := range map[string]int64{"": 120, "0": 0, "90": 90, " 2 Minutes": 120, "1m30s": 90, "0.5h": 1800} {
+		pod := renderMember(t, "--set", "drainTimeout="+typed).pod(t, "culvert-member")
+		want(t, typed, pod.Containers[0].Env[2], corev1.EnvVar{Name: "CULVERT_DRAIN_TIMEOUT", Value: fmt.Sprint(seconds, "s")})
+		want(t, typed+"'s grace", *pod.TerminationGracePeriodSeconds, seconds+10)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -45,6 +46,7 @@ func TestLongMembers(t *testing.T) {
 	t.Run("wrong values, rolled back", s.testMistakes)
 	t.Run("the hub is restored", s.testRestore)
 	t.Run("a new CA", s.testNewCA)
+	t.Run("an upgrade drains", s.testDrain)
 	t.Run("one agent dies", s.testOneAgentDies)
 	t.Run("both agents die", s.testBothAgentsDie)
 	t.Run("its apiserver stops", s.testAPIServerStops)
@@ -235,6 +237,32 @@ func (s *shop) pooledClient(t *testing.T) func() error {
 		_, err := client.CoreV1().Nodes().Get(t.Context(), shopNode, metav1.GetOptions{})
 		return err
 	}
+}
+
+func (s *shop) testDrain(t *testing.T) {
+	old := s.agentPIDs(t)
+	remain := func(count int) func() error {
+		return func() error {
+			now, err := s.Processes("culvert-agent")
+			if now = slices.DeleteFunc(now, func(pid int) bool { return !slices.Contains(old, pid) }); err == nil && len(now) > count {
+				return fmt.Errorf("%d old agents remain", len(now))
+			}
+			return err
+		}
+	}
+	shell := startKubectl(t, s.through("exec", "--stdin", lab.PodOn(shopNode), "--", "cat")...)
+	shell.echo(t, "before")
+	began := time.Now()
+	runPrinted(t, s.Admin, "helm upgrade culvert-member charts/culvert-member --reset-then-reuse-values --wait -n "+memberNamespace, "--set podAnnotations.again=yes")
+	t.Logf("helm upgrade --wait took %s", time.Since(began))
+
+	eventually(t, "the idle agent to go", remain(1))
+	for stopped := time.Now(); time.Since(stopped) < 4*time.Second; time.Sleep(200 * time.Millisecond) {
+		check(t, s.pooledClient(t)()) // It keeps its connection, so an old agent that got it would not go.
+		shell.echo(t, "during")
+	}
+	shell.input.Close()
+	within(t, time.Minute, "the other to go with its last stream", remain(0))
 }
 
 func (s *shop) testOneAgentDies(t *testing.T) {

@@ -22,3 +22,15 @@ labels:
 {{- define "member.preloaded" -}}
 {{- regexFind `(?i)^culvert\.dev(?:[:/]|$)` .Values.image.registry }}
 {{- end }}
+
+{{/* Reads drainTimeout, which may be 90, 90s, "2 min" or 1m30s. */}}
+{{- define "member.drainSeconds" -}}
+{{- $text := toString .Values.drainTimeout | lower | nospace }}
+{{- $text = regexReplaceAll `(h)(?:ou)?rs?|(m)in(?:ute)?s?|(s)ec(?:ond)?s?` (regexReplaceAll `^([0-9]+)$` $text "${1}s") "${1}${2}${3}" }}
+{{- $start := toDate "2006" "2000" }}
+{{- $seconds := sub (dateModify $text $start | unixEpoch) (unixEpoch $start) }}
+{{- if or (not (regexMatch `^(?:[0-9]{1,5}(?:\.[0-9]+)?[hms])+$` $text)) (gt $seconds 3600) }}
+  {{- fail (printf "drainTimeout: %q is not a duration from 0s to 1h, such as 90s or 2m" (toString .Values.drainTimeout)) }}
+{{- end }}
+{{- $seconds }}
+{{- end }}

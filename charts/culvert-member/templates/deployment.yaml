@@ -32,7 +32,7 @@ spec:
       # Only the hub's name is ever looked up, and cluster DNS may be what needs mending.
       dnsPolicy: Default
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: {{ include "member.drainSeconds" . | add 10 }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
@@ -81,6 +81,13 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            # These are not flags, at which an older image would exit.
+            - name: CULVERT_REVISION
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['pod-template-hash']
+            - name: CULVERT_DRAIN_TIMEOUT
+              value: {{ include "member.drainSeconds" . }}s
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
@@ -101,6 +108,8 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
+            # One that hangs will not drain.
+            terminationGracePeriodSeconds: 10
           resources: {{ toJson .Values.resources }}
           securityContext:
             runAsNonRoot: true

@@ -95,9 +95,13 @@ spec:
   {{ $onHost | ternary "updateStrategy" "strategy" }}:
     type: RollingUpdate
     rollingUpdate:
+      {{- if $onHost }}
       # A node has room for one replica only.
       maxSurge: 0
       maxUnavailable: 1
+      {{- else }}
+      {{- include "culvert.deploymentRollout" . | nindent 6 }}
+      {{- end }}
   template:
     metadata:
       {{- include "culvert.podMetadata" (list . "server") | nindent 6 }}
@@ -116,20 +120,9 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               {{- include "culvert.serverNodes" . | nindent 14 }}
-        {{- if not $onHost }}
-        # A replica is known by its node's name.
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  {{- include "culvert.labels" "server" | nindent 18 }}
-                # Only a Deployment's pods have it. A DaemonSet's, when the kind
-                # changes, would otherwise wait minutes for the scheduler's next look.
-                matchExpressions:
-                  - key: pod-template-hash
-                    operator: Exists
-        {{- end }}
+      {{- if not $onHost }}
+      {{- include "culvert.deploymentSpread" . | nindent 6 }}
+      {{- end }}
       {{- with $server.tolerations | default ($onHost | ternary (list (dict "operator" "Exists")) list) }}
       tolerations:
         {{- toYaml . | nindent 8 }}
@@ -153,6 +146,9 @@ spec:
           args:
             - "--node-name=$(NODE_NAME)"
             - "--host-addresses=$(HOST_ADDRESSES)"
+            {{- if not $onHost }}
+            - "--revision=$(REVISION)"
+            {{- end }}
             {{- range include "culvert.edgeSelectors" . | fromJsonArray }}
             - {{ print "--edge-selector=" . | quote }}
             {{- end }}
@@ -165,6 +161,12 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            {{- if not $onHost }}
+            - name: REVISION
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['pod-template-hash']
+            {{- end }}
             - name: HOST_ADDRESSES
               valueFrom:
                 fieldRef:

@@ -5,6 +5,8 @@ import "strings"
 const (
 	// InstanceKey holds, in a hello, the name that tells an agent from the others of its member.
 	InstanceKey = "instance"
+	// DrainKey is in the notices of an agent that is stopping.
+	DrainKey = "drain"
 	// ServiceKey holds a Target's Service in the metadata of a stream.
 	ServiceKey = "service"
 )
@@ -25,6 +27,8 @@ type Health struct {
 	Version string `json:"version,omitempty"`
 	// CA is the fingerprint of the CA by which the agent verified the apiserver.
 	CA string `json:"ca,omitempty"`
+	// Draining is set by the server, once it has had a notice with DrainKey.
+	Draining bool `json:"draining,omitempty"`
 }
 
 // Meta encodes the notice.

@@ -29,6 +29,8 @@ const (
 	MTUKey = "mtu"
 	// CongestionKey holds the congestion control that it sends with, if it knows.
 	CongestionKey = "congestion"
+	// RevisionKey holds, for a Deployment's pod, what tells its template from earlier and later ones.
+	RevisionKey = "revision"
 )
 
 // MaxSpread bounds how long a server can ask its agents to stay away.
@@ -48,6 +50,10 @@ type Greeting struct {
 	// Redial asks the dialer to move this session to a new connection, because
 	// the replica that relays the present one is stopping.
 	Redial bool
+	// Revision is as under RevisionKey.
+	Revision string
+	// Stay answers a member's stopping agent: others are replacing it, so it may finish its streams.
+	Stay bool
 }
 
 // Meta encodes the greeting.
@@ -58,6 +64,12 @@ func (g Greeting) Meta() link.Meta {
 	}
 	if g.Redial {
 		meta["redial"] = "true"
+	}
+	if g.Revision != "" {
+		meta[RevisionKey] = g.Revision
+	}
+	if g.Stay {
+		meta["stay"] = "true"
 	}
 	return meta
 }
@@ -71,5 +83,7 @@ func ParseGreeting(meta link.Meta) Greeting {
 		Spread:   min(time.Duration(milliseconds)*time.Millisecond, MaxSpread),
 		Draining: meta["drain"] == "true",
 		Redial:   meta["redial"] == "true",
+		Revision: meta[RevisionKey],
+		Stay:     meta["stay"] == "true",
 	}
 }

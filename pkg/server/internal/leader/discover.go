@@ -59,6 +59,7 @@ func (d Discovery) hosts(view *cluster.View, joinAddress string) []string {
 	if !slices.Contains(names, d.NodeName) {
 		names = append(d.OtherReplicas(), d.NodeName)
 		slices.Sort(names)
+		names = slices.Compact(names)
 	}
 	var hosts []string
 	for _, name := range names {

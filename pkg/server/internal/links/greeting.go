@@ -16,13 +16,13 @@ const spreadPerAgent = time.Millisecond
 const agentsPerMember = 2
 
 func (r *Registry) greeting() protocol.Greeting {
-	greeting := protocol.Greeting{Replica: r.options.ID, Draining: r.draining.Load()}
+	greeting := protocol.Greeting{Replica: r.options.ID, Revision: r.options.Revision, Draining: r.draining.Load()}
 	if info := r.Info(); info != nil {
 		greeting.Info = info.Revision
 	}
 	if view := r.options.Cluster.Views.Get(); view != nil {
 		agents := view.EdgeNodes + agentsPerMember*r.options.Members.Len()
-		greeting.Spread = spread(agents, len(r.Serving()), greeting.Draining, r.options.ShutdownGrace)
+		greeting.Spread = spread(agents, len(r.Serving()), greeting.Draining && !r.Replaced(), r.options.ShutdownGrace)
 	}
 	return greeting
 }

@@ -34,6 +34,8 @@ type Options struct {
 	// ID names this process, which is what owns a session.
 	ID       string
 	Identity linkclient.Identity
+	// Revision tells the pods of one template of a Deployment from those of another. Others have none.
+	Revision string
 	// CAProblem says why the CA cannot issue certificates, if it cannot.
 	CAProblem func() error
 

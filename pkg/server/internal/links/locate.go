@@ -44,6 +44,7 @@ type Way struct {
 	Via     string `json:"via,omitempty"`
 	PathMTU int    `json:"pathMTU,omitempty"`
 	statusapi.Congestion
+	Revision string `json:"revision,omitempty"`
 }
 
 func wayOf(session *link.Session) Way {
@@ -51,7 +52,7 @@ func wayOf(session *link.Session) Way {
 	if hello[protocol.ViaKey] != statusapi.ViaAPIServer {
 		way.Via, way.ServerCongestion = statusapi.ViaLinkPort, session.Congestion()
 	}
-	way.AgentCongestion = shortWord(hello[protocol.CongestionKey])
+	way.AgentCongestion, way.Revision = shortWord(hello[protocol.CongestionKey]), shortWord(hello[protocol.RevisionKey])
 	if mtu, err := strconv.ParseUint(hello[protocol.MTUKey], 10, 16); err == nil {
 		way.PathMTU = int(mtu)
 	}
@@ -66,7 +67,7 @@ func (e *entry) location() Location {
 	return location
 }
 
-// Locate returns one location for each linked agent of a peer: at most one for a
+// Locate returns one location for each agent that serves a peer: at most one for a
 // node. It puts this replica's sound links first, and equals in random order, to spread callers.
 func (r *Registry) Locate(peer Peer) (found []Location) {
 	r.mu.RLock()
@@ -82,6 +83,7 @@ func (r *Registry) Locate(peer Peer) (found []Location) {
 			found[i] = e.location()
 		}
 	}
+	found = withoutDraining(found)
 	rand.Shuffle(len(found), func(i, j int) { found[i], found[j] = found[j], found[i] })
 	slices.SortStableFunc(found, func(a, b Location) int { return a.rank() - b.rank() })
 	return found

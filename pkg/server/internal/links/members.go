@@ -3,6 +3,7 @@ package links
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
@@ -15,26 +16,36 @@ import (
 // maxMemberAgents bounds the sessions that one member's certificate can hold here.
 const maxMemberAgents = 8
 
-// instanceIn returns the name that tells a member's agent from the others, so that none displaces another.
+// instanceIn returns the name that tells a member's agent from the others, or a replica
+// from others on its node, so that none displaces another.
 func instanceIn(hello link.Meta, role pki.Role) (string, *link.Error) {
-	if role != pki.Member {
+	instance := hello[memberapi.InstanceKey]
+	if role == pki.Agent || role == pki.Server && instance == "" {
 		return "", nil
 	}
-	instance := hello[memberapi.InstanceKey]
 	if len(validation.IsDNS1123Subdomain(instance)) > 0 {
 		return "", &link.Error{Code: link.CodeProtocol, Message: "the hello of a member's agent must name its instance, as a pod is named"}
 	}
 	return instance, nil
 }
 
-// followHealth returns the handler of the notices in which a member's agent reports on its apiserver.
+// followHealth returns the handler of the notices in which a member's agent reports on its apiserver, or that it is stopping.
 func (r *Registry) followHealth(e *entry) func(*link.Session, link.Meta) {
 	health := &latest.Value[memberapi.Health]{}
 	e.health = health
-	return func(_ *link.Session, meta link.Meta) {
-		if said, ok := memberapi.ParseHealth(meta); ok && said != health.Get() {
+	var replaced atomic.Bool
+	return func(session *link.Session, meta link.Meta) {
+		before, drains := health.Get(), meta[memberapi.DrainKey] == "true"
+		said, ok := memberapi.ParseHealth(meta)
+		if !ok {
+			said = before
+		}
+		if said.Draining = before.Draining || drains; said != before {
 			health.Set(said)
 			r.announce(e.id)
+		}
+		if drains {
+			replaced.Store(r.answerDrain(e.id.Peer, session, replaced.Load()))
 		}
 	}
 }

@@ -20,7 +20,8 @@ func Node(name string) Peer { return Peer{pki.Agent, name} }
 // Member is the peer that each agent of a member cluster links as.
 func Member(name string) Peer { return Peer{pki.Member, name} }
 
-// id tells one link from another. Only a member has several, one for each of its agents.
+// id tells one link from another. A member has one for each of its agents, and
+// a node one for each of a Deployment's replicas on it.
 type id struct {
 	Peer
 	instance string

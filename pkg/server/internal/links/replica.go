@@ -15,6 +15,7 @@ import (
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/linkclient"
+	"culvert.dev/culvert/pkg/internal/memberapi"
 	"culvert.dev/culvert/pkg/internal/protocol"
 	"culvert.dev/culvert/pkg/internal/transport"
 )
@@ -46,6 +47,10 @@ type replica struct {
 
 func (r *Registry) newReplica(e endpoint, stop context.CancelFunc) *replica {
 	p := &replica{endpoint: e, self: r.options.ID, stop: stop, agents: table[Location]{}}
+	hello := link.Meta{rangesKey: strings.Trim(fmt.Sprint(r.options.TunnelRanges), "[]")}
+	if r.options.Revision != "" { // A Deployment's replicas may share a node.
+		hello[memberapi.InstanceKey] = r.options.ID
+	}
 	p.client = linkclient.New(linkclient.Options{
 		Identity: r.options.Identity,
 		Addresses: func() ([]transport.Address, error) {
@@ -54,7 +59,7 @@ func (r *Registry) newReplica(e endpoint, stop context.CancelFunc) *replica {
 		},
 		Dialer:   &transport.Dialer{},
 		Link:     replicaConfig(r.options.Budget),
-		Hello:    link.Meta{rangesKey: strings.Trim(fmt.Sprint(r.options.TunnelRanges), "[]")},
+		Hello:    hello,
 		MaxRetry: 500 * time.Millisecond,
 		Stay:     true,
 		Greeted: func(greeting protocol.Greeting) {
