@@ -798,13 +798,16 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 3
             failureThreshold: 3
+          # Only the end of a hung server frees this host's callers, and older agents. A loaded one
+          # is killed only if it misses three answers in a row.
           livenessProbe:
             httpGet:
               path: /healthz
               port: metrics
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
+            periodSeconds: 3
+            timeoutSeconds: 4
+            failureThreshold: 3
+            terminationGracePeriodSeconds: 1
           resources:
             limits:
               memory: 2Gi

@@ -17,7 +17,7 @@ const (
 )
 
 // heartbeat is the default period of an idle link's keepalive.
-const heartbeat = 12500 * time.Millisecond
+const heartbeat = 14 * time.Second
 
 // The chart's memory limits, in MiB.
 const serverMemoryLimit, agentMemoryLimit = 2048, 64

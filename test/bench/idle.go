@@ -14,8 +14,8 @@ const (
 	// tcpKeepAlive is Go's default, which konnectivity's server leaves in place.
 	// Its own keepalive comes once an hour.
 	tcpKeepAlive = 15 * time.Second
-	// idleCycle holds one of Culvert's pings, and a whole number of tcpKeepAlive.
-	idleCycle = 12 * heartbeat
+	// idleCycle holds a whole number of Culvert's heartbeats, and of tcpKeepAlive.
+	idleCycle = 15 * heartbeat
 )
 
 // measureIdle watches linked agents that have nothing to do, for as long as the

@@ -134,8 +134,8 @@ func meter(t *testing.T, node string, exceptions ...string) (read func() int) {
 
 func testIdleLink(t *testing.T, node string) {
 	const (
-		cycle     = 150 * time.Second // twelve heartbeats, one of which is answered
-		heartbeat = 250               // bytes: the period may hold one more than its share
+		cycle     = 11 * heartbeatPeriod
+		heartbeat = 250 // bytes: the period may hold one more than its share
 		newcomers = 100
 	)
 	checkHeld := forgetfulNAT(t, node)
@@ -150,7 +150,7 @@ func testIdleLink(t *testing.T, node string) {
 	}
 	cost, period, perDay := used(), time.Since(began), 1e6
 	if linkSocket(t, node).peer.Is6() {
-		perDay = 1.3e6
+		perDay = 1.4e6
 	}
 	t.Logf("an idle link cost %d bytes in %s, within %.0f a day", cost, period.Round(time.Second), perDay)
 	if limit := perDay/24*period.Hours() + heartbeat; float64(cost) > limit {

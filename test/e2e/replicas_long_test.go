@@ -75,10 +75,10 @@ func testSilenceByName(t *testing.T) {
 	awaitMesh(t)
 }
 
-// The balancer acknowledges what the agents send. In a WebSocket they wait for the server's own answer.
+// The balancer acknowledges what the agents send, and keeps their connections open.
 func testSilenceBehindBalancer(t *testing.T) {
 	balancer := startBalancer(t, at(cluster.Host(lab.Cloud2).IPv4(), linkPort), at(cluster.Host(thirdCloud).IPv4(), linkPort)+" backup")
-	upgrade(t, "--set", fmt.Sprintf("agent.extraArgs={--server-address=ws://%s/}", at(balancer.IPv4(), 443)))
+	upgrade(t, "--set", fmt.Sprintf("agent.extraArgs={--server-address=%s}", at(balancer.IPv4(), 443)))
 	awaitAllAt(t, lab.Cloud2)
 	survivesSilence(t, lab.Cloud2, lab.EdgeA)
 }

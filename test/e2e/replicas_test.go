@@ -26,6 +26,7 @@ func TestReplicas(t *testing.T) {
 	t.Run("a replica's pages need a token", testPagesNeedAToken)
 	t.Run("an agent that resumes at another replica keeps its streams", testResumingElsewhere)
 	t.Run("a replica is killed", testKilledReplica)
+	t.Run("a replica hangs", testHungReplica)
 	t.Run("the leader's packets are dropped", testSilentLeader)
 	t.Run("the apiserver is stopped", testWithoutAPIServer)
 }
@@ -121,6 +122,28 @@ func testKilledReplica(t *testing.T) {
 	awaitMesh(t)
 }
 
+func testHungReplica(t *testing.T) {
+	const victim = thirdCloud
+	gatherAgents(t, victim)
+	own, others := localCallers(t, victim), localCallers(t, hostsBut(victim)...)
+	check(t, askAll(others)) // Each agent is now as far as can be from its next heartbeat.
+	// The kubelet kills the server at about the time when the agents notice, and its resets must not be their rescue.
+	for _, node := range linkedEdges {
+		filter(t, cluster.Site(node).Host, fmt.Sprintf("tcp sport %d tcp flags rst drop", linkPort))
+	}
+
+	found, err := cluster.Node(victim).Signal("culvert-server", syscall.SIGSTOP)
+	if !found || err != nil {
+		t.Fatalf("stopping the server: found %v, error %v", found, err)
+	}
+	stopped := time.Now()
+	requests := startBarrage(t, 250*time.Millisecond, others)
+	requests.awaitAnswers(t, stopped, hangLimit)
+	requests.finish()
+	by(t, stopped.Add(2*hangLimit), "the host's own callers", func() error { return askAll(own) })
+	awaitMesh(t)
+}
+
 func testSilentLeader(t *testing.T) {
 	// The lab's one apiserver is on the first host, so another must be the victim.
 	for awaitLeader(t, replicaHosts...) == lab.Cloud1 {
@@ -151,7 +174,7 @@ func survivesSilence(t *testing.T, victim string, nodes ...string) (silenced tim
 	filter(t, cluster.Host(victim), "drop")
 	silenced = time.Now()
 	requests := startBarrage(t, 250*time.Millisecond, callers)
-	requests.awaitAnswers(t, silenced, heartbeatPeriod+linkPatience)
+	requests.awaitAnswers(t, silenced, hangLimit)
 	requests.cease()
 	// An agent may notice the silence before the apiserver's replica does, which alone can end what is pooled.
 	by(t, silenced.Add(heartbeatPeriod+linkPatience), "the streams through the victim to end", func() error {

@@ -17,7 +17,9 @@ const (
 	// linkPatience is how long a request waits on a silent link before that is given up.
 	linkPatience = 8 * time.Second
 	// heartbeatPeriod is the longest that an idle link goes without a packet.
-	heartbeatPeriod = 12500 * time.Millisecond
+	heartbeatPeriod = 14 * time.Second
+	// hangLimit is how soon a hung replica must be left.
+	hangLimit = 20 * time.Second
 	// resumeWindow is how long a lost link's streams wait for it to return.
 	resumeWindow = time.Minute
 	// resyncPeriod is how often a server rewrites its rules when nothing has changed.

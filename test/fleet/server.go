@@ -42,7 +42,10 @@ type Server struct {
 	command []string
 }
 
-// AddServer starts a replica. Agents are told only of the first.
+// PublishAllServers has agents told of every server. Call it before AddServer.
+func (r *Rig) PublishAllServers() { r.publishAll = true }
+
+// AddServer starts a replica. Without PublishAllServers, agents are told only of the first.
 func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	host, err := r.AddHost(ctx, fmt.Sprint("server-", len(r.servers)+1), lab.Cloud)
 	if err != nil {
@@ -58,9 +61,11 @@ func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	}
 	s.command = slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, r.environment, r.user.Command(
 		r.program("culvert-server"), "--kubeconfig="+host.Path("kubeconfig"), "--node-name="+host.Name, "--state-dir="+host.Path("state"),
-		"--server-address="+r.servers[0].Host.IPv4().String(), "--connect-socket="+s.Socket, "--profiling",
-		fmt.Sprint("--members=", r.members), "--link-via-apiserver="+r.via,
+		"--connect-socket="+s.Socket, "--profiling", fmt.Sprint("--members=", r.members), "--link-via-apiserver="+r.via,
 	))
+	if !r.publishAll {
+		s.command = append(s.command, "--server-address="+r.servers[0].Host.IPv4().String())
+	}
 	return s, s.Start(ctx)
 }
 
@@ -141,11 +146,17 @@ func (s *Server) Start(ctx context.Context) error {
 // Kill ends the server with SIGKILL, and waits until its ports are free.
 func (s *Server) Kill(ctx context.Context) error { return s.Host.Stop(ctx, daemon) }
 
-// gone reports whether the process has been reaped.
-func (s *Server) gone() bool {
+// Signal sends a signal to the server's present process.
+func (s *Server) Signal(signal syscall.Signal) error {
 	pid, err := s.PID()
-	return err != nil || syscall.Kill(pid, 0) != nil
+	if err != nil {
+		return err
+	}
+	return syscall.Kill(pid, signal)
 }
+
+// gone reports whether the process has been reaped.
+func (s *Server) gone() bool { return s.Signal(0) != nil }
 
 // PID returns the ID of the server's present process.
 func (s *Server) PID() (int, error) { return s.Host.PID(daemon) }

@@ -49,6 +49,7 @@ type connection struct {
 	receivedAt time.Duration
 	acked      int64
 	ackDue     bool
+	pulseDue   bool
 	ackAt      time.Duration // when a delayed ack falls due, or never
 	settings   tcpSettings
 	invited    bool // the acceptor has allowed a second connection

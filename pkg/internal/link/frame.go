@@ -22,7 +22,7 @@ type kind byte
 
 // These frames concern one connection, and are lost with it.
 const (
-	kindHello     kind = 0x01 // version, session text, received, heartbeat ms, max streams, meta, perhaps padding text, first window, resume window ms
+	kindHello     kind = 0x01 // version, session text, received, heartbeat ms, max streams, meta, perhaps padding text, first window, resume window ms, pulses
 	kindGoodbye   kind = 0x02 // code text, message text
 	kindHeartbeat kind = 0x03 // empty; needs no answer
 	kindPing      kind = 0x04 // empty; answered by ack
@@ -195,6 +195,8 @@ type hello struct {
 	window     int // the credit that the peer's streams start with, or zero if it names none
 	// resumeWindow is the acceptor's choice for both sides. A dialer names one to say that it will follow.
 	resumeWindow time.Duration
+	// answersPulses says that the acceptor answers a single byte with at least one.
+	answersPulses bool
 }
 
 func appendHello(b []byte, h hello) []byte {
@@ -203,17 +205,22 @@ func appendHello(b []byte, h hello) []byte {
 		b = binary.AppendUvarint(b, uint64(n))
 	}
 	b = appendText(appendMeta(b, h.meta), strings.Repeat("\x00", h.padding))
-	return binary.AppendUvarint(binary.AppendUvarint(b, uint64(h.window)), uint64(h.resumeWindow.Milliseconds()))
+	b = binary.AppendUvarint(binary.AppendUvarint(b, uint64(h.window)), uint64(h.resumeWindow.Milliseconds()))
+	if h.answersPulses {
+		b = append(b, 1)
+	}
+	return b
 }
 
 func (f *fields) hello() hello {
 	f.bad = f.bad || len(f.rest) > maxMetaPayload
-	h := hello{false, f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0, 0}
+	h := hello{false, f.count(), f.text(), f.offset(), time.Duration(f.count()) * time.Millisecond, f.count(), f.meta(), 0, 0, 0, false}
 	// Whatever else follows is a later version's, and no fault.
 	rest := fields{rest: f.rest}
 	h.padding = min(len(rest.text()), maxPadding)
 	h.window = rest.count()
 	h.resumeWindow = min(time.Duration(rest.count())*time.Millisecond, MaxResumeWindow)
+	h.answersPulses = rest.count() == 1
 	return h
 }
 

@@ -103,7 +103,7 @@ func TestWireFormat(t *testing.T) {
 		appendFrame(nil, kindHello, appendHello(nil, newHello(Config{}.withDefaults(), nil))),
 		openFrame(2), appendData(nil, kindData, 2, []byte("hi")), appendNumbers(nil, kindEnd, 2),
 	)
-	if want := "010e010000d46180080000f21fe0d403" + "40090204656467658a5000" + "4203026869" + "460102"; hex.EncodeToString(got) != want {
+	if want := "010e010000b06d80080000f21fe0d403" + "40090204656467658a5000" + "4203026869" + "460102"; hex.EncodeToString(got) != want {
 		t.Errorf("got %x, want %s", got, want)
 	}
 }
@@ -206,7 +206,7 @@ func TestAPaddedHelloIsAnsweredWithOne(t *testing.T) {
 }
 
 func FuzzHandshake(f *testing.F) {
-	f.Add(appendFrame(nil, kindHello, appendHello(nil, hello{false, 2, "id", 5, time.Second, 8, Meta{"a": "b"}, 3, 4000, time.Hour})))
+	f.Add(appendFrame(nil, kindHello, appendHello(nil, hello{false, 2, "id", 5, time.Second, 8, Meta{"a": "b"}, 3, 4000, time.Hour, true})))
 	f.Add(appendFrame(nil, kindSecond, appendHello(nil, hello{version: 1, session: "id"})))
 	f.Add(appendFrame(nil, kindGoodbye, appendText(appendText(nil, "Code\n"), "\x1b\xff\u202e")))
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))

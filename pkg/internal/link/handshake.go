@@ -41,7 +41,7 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 	if err != nil {
 		return nil, err
 	}
-	c.live = liveness{dialer: true, heartbeat: config.Heartbeat, trustTCP: c.tcp.Exists() && !config.Indirect}
+	c.live = liveness{dialer: true, heartbeat: config.Heartbeat, pulses: theirs.answersPulses && c.wire != nil && c.tcp.Exists()}
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
@@ -59,6 +59,7 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 	var previous *Session
 	config, c := cfg.withDefaults(), newConnection(conn)
 	mine := newHello(config, meta)
+	mine.answersPulses = c.wire != nil
 	var theirs hello
 	err := c.runHandshake(ctx, func() (err error) {
 		if theirs, err = c.readHello(); err != nil {
@@ -222,7 +223,7 @@ func (s *Session) attach(c *connection, peer hello, replaced *Session) (*Session
 	}
 	s.dropSecond() // The path or the certificate has changed.
 	now := s.now()
-	c.live.doubtTimeout, c.live.receivedAt, c.live.sentAt, c.live.waitingSince, c.live.heartbeatAt = minDoubt, now, now, never, never
+	c.live.doubtTimeout, c.live.receivedAt, c.live.sentAt, c.live.waitingSince, c.live.pulsedAt = minDoubt, now, now, never, never
 	s.conn, s.peer, s.pacer, s.expireAt = c, peer, newPacer(), never
 	s.unacked.acknowledge(peer.received)
 	s.unacked.rewind()

@@ -97,20 +97,17 @@ func (s State) String() string {
 
 // Config holds a session's settings. Sessions may share one, which must not
 // change afterwards. Zero values select the defaults. A resumed session keeps
-// its first Config, except for Heartbeat and Indirect.
+// its first Config, except for Heartbeat.
 type Config struct {
 	// Budget bounds memory. The default has 64 MiB to spare for each session.
 	Budget *Budget
 	// MaxStreams bounds the streams of one session. The default is 1024.
 	MaxStreams int
-	// Heartbeat is how long the dialing side stays silent. The default is 12.5 s.
+	// Heartbeat is how long the dialing side stays silent. The default is 14 s.
 	Heartbeat time.Duration
 	// ResumeWindow is how long a suspended session waits. A dialer uses the
 	// acceptor's instead, unless that is too old to name one.
 	ResumeWindow time.Duration
-	// Indirect has the peer answer every heartbeat. Set it when TCP ends at a
-	// proxy, whose acknowledgements say nothing about the peer.
-	Indirect bool
 	// Padding has Connect lengthen both hellos by this many bytes, to learn
 	// whether large packets pass.
 	Padding int
@@ -137,9 +134,9 @@ const (
 const (
 	defaultBudget     = 64 << 20
 	defaultMaxStreams = 1024
-	// defaultHeartbeat is short enough to notice a dead server within 15 s, and
+	// defaultHeartbeat is short enough to leave a hung server within 20 s, and
 	// long enough to cost under 1 MB a day.
-	defaultHeartbeat = 12500 * time.Millisecond
+	defaultHeartbeat = 14 * time.Second
 )
 
 func (c Config) withDefaults() Config {

@@ -11,26 +11,25 @@ const (
 	// probeInterval spaces the pings sent while an open is unconfirmed, and the acknowledgements
 	// sent while one frame is slow to arrive.
 	probeInterval = time.Second
-	// pingEvery makes one heartbeat in this many a ping, which the peer itself must answer.
-	// TCP's acknowledgements may come from a load balancer, or from the kernel of a hung process.
-	pingEvery    = 12
+	// maxSilence is how long an idle connection outlasts a peer that hangs.
+	maxSilence   = 19500 * time.Millisecond
 	maxHeartbeat = 10 * time.Minute
 )
 
-// liveness decides when one connection needs a heartbeat and when it is dead.
-// Times are durations since the session began.
+// liveness decides when one connection needs a probe and when it is dead. Only the peer's
+// own bytes count: TCP's acknowledgements may come from a load balancer, or from the kernel
+// of a hung process. Times are durations since the session began.
 type liveness struct {
 	dialer       bool
 	heartbeat    time.Duration // the dialer's
-	trustTCP     bool          // the kernel can tell whether a heartbeat arrived
+	pulses       bool          // the dialer probes with a single byte, as the acceptor answers those; see wire.pulse
 	doubtTimeout time.Duration
 
 	receivedAt   time.Duration // of any byte
 	sentAt       time.Duration
 	waitingSince time.Duration // since when an answer has been due, or never
-	heartbeatAt  time.Duration // of a heartbeat that TCP is not yet known to have delivered, or never
+	pulsedAt     time.Duration // of an unanswered pulse or its last check, or never
 	pinged       bool
-	probes       int
 }
 
 // expectAnswer records that something was sent which the peer must answer.
@@ -41,8 +40,10 @@ func (l *liveness) received(now time.Duration, waiting bool) {
 	// A path that was slow to answer, such as a radio that had to wake, will be so again.
 	if late := l.silence(now); late >= l.doubtTimeout {
 		l.doubtTimeout = min(late*5/4, maxDoubt)
+	} else if l.pulsedAt != never && late < l.doubtTimeout/2 {
+		l.doubtTimeout = max(minDoubt, l.doubtTimeout-l.doubtTimeout/32)
 	}
-	l.receivedAt, l.waitingSince, l.heartbeatAt, l.pinged = now, never, never, false
+	l.receivedAt, l.waitingSince, l.pulsedAt, l.pinged = now, never, never, false
 	if waiting {
 		l.waitingSince = now
 	}
@@ -67,33 +68,19 @@ func (l *liveness) doubtAfter(rtt time.Duration) time.Duration {
 }
 
 func (l *liveness) deadAt() time.Duration {
-	if l.dialer {
-		return after(l.waitingSince, deadTimeout)
-	}
-	return min(after(l.waitingSince, deadTimeout), l.receivedAt+l.heartbeat+deadTimeout)
+	idle := min(l.heartbeat+deadTimeout, max(maxSilence, l.heartbeat+maxDoubt))
+	return min(after(l.waitingSince, deadTimeout), l.receivedAt+idle)
 }
 
-// checkAt is when to ask the kernel about the last heartbeat.
+// checkAt is when to ask the kernel about an unanswered pulse.
 func (l *liveness) checkAt(rtt time.Duration) time.Duration {
-	return after(l.heartbeatAt, l.doubtAfter(rtt))
+	return after(l.pulsedAt, l.doubtAfter(rtt)/2)
 }
 
-// checked takes the kernel's answer about the last heartbeat, and reports whether to ping.
-func (l *liveness) checked(delivered bool) bool {
-	if delivered {
-		l.doubtTimeout = max(minDoubt, l.doubtTimeout-l.doubtTimeout/32)
-	} else {
-		l.expectAnswer(l.heartbeatAt)
-		l.pinged = true
-	}
-	l.heartbeatAt = never
-	return !delivered
-}
-
-// probeAt is when to send the next heartbeat or ping.
+// probeAt is when to send the next pulse or ping.
 func (l *liveness) probeAt(unconfirmed bool) time.Duration {
 	switch {
-	case l.pinged:
+	case l.pinged || l.pulsedAt != never:
 		return never
 	case unconfirmed && l.waitingSince == never:
 		return l.receivedAt + probeInterval
@@ -103,19 +90,15 @@ func (l *liveness) probeAt(unconfirmed bool) time.Duration {
 	return never
 }
 
-// probe returns the frame to send when probeAt has come.
-func (l *liveness) probe(now time.Duration, unconfirmed bool) kind {
-	l.sentAt = now
-	if l.probes++; l.trustTCP && !unconfirmed && l.probes%pingEvery != 0 {
-		l.heartbeatAt = min(l.heartbeatAt, now)
-		return kindHeartbeat
-	}
-	return l.ping(now)
+// pulse records a pulse.
+func (l *liveness) pulse(now time.Duration) {
+	l.expectAnswer(now)
+	l.sentAt, l.pulsedAt = now, now
 }
 
 // ping records a ping, and returns the frame to send.
 func (l *liveness) ping(now time.Duration) kind {
 	l.expectAnswer(now)
-	l.pinged = true
+	l.sentAt, l.pulsedAt, l.pinged = now, never, true
 	return kindPing
 }

@@ -2,6 +2,7 @@ package link
 
 import (
 	"bytes"
+	"encoding/binary"
 	"io"
 	"slices"
 	"sync"
@@ -50,13 +51,12 @@ func (h *history) wantWithin(t *testing.T, state State, start time.Time, limit t
 }
 
 func TestSilentOutageOfAnIdleLink(t *testing.T) {
-	for _, indirect := range []bool{false, true} {
-		for phase := 100 * time.Millisecond; phase < 14*time.Second; phase += 1250 * time.Millisecond {
+	for _, connect := range []func(*pair, testing.TB, *path) *pair{(*pair).overTLS, (*pair).over} {
+		for phase := 100 * time.Millisecond; phase < 2*defaultHeartbeat; phase += 1750 * time.Millisecond {
 			synctest.Test(t, func(t *testing.T) {
 				p, route := newPair(t), &path{rtt: 50 * time.Millisecond}
-				p.agentConfig.Indirect = indirect
 				agent, server := watch(&p.agentConfig), watch(&p.serverConfig)
-				near, far := p.overTLS(t, route).open(t)
+				near, far := connect(p, t, route).open(t)
 				time.Sleep(phase)
 				route.drop(true)
 				start := time.Now()
@@ -64,13 +64,86 @@ func TestSilentOutageOfAnIdleLink(t *testing.T) {
 					_, err := st.Read(make([]byte, 1))
 					wantCode(t, err, CodeLinkLost)
 				}
-				agent.wantWithin(t, Doubted, start, 14*time.Second)
+				agent.wantWithin(t, Doubted, start, defaultHeartbeat+minDoubt)
 				agent.want(t, Connected, Doubted, Suspended, Closed)
-				agent.wantWithin(t, Closed, start, 85*time.Second)
-				server.wantWithin(t, Closed, start, 85*time.Second)
+				for _, side := range []*history{agent, server} {
+					side.wantWithin(t, Suspended, start, 20*time.Second)
+					side.wantWithin(t, Closed, start, 80*time.Second)
+				}
 			})
 		}
 	}
+}
+
+// overBalancer connects the pair through something that ends TCP, and copies with pass.
+func (p *pair) overBalancer(t *testing.T, front, back *path, pass func(io.Writer, io.Reader) (int64, error)) *pair {
+	p.simulated = true
+	dialed, near := front.ends()
+	far, accepted := back.ends()
+	t.Cleanup(func() { near.Close(); far.Close() })
+	go pass(far, near)
+	go pass(near, far)
+	client, server := secure(Wire(dialed), Wire(accepted))
+	return p.connect(t, client, server)
+}
+
+// To either side, a balancer with nothing behind it is like the kernel of a hung process: it acknowledges everything.
+func TestSilenceBehindALoadBalancer(t *testing.T) {
+	for _, serverIsSilent := range []bool{true, false} {
+		for phase := 100 * time.Millisecond; phase < 2*defaultHeartbeat; phase += 1750 * time.Millisecond {
+			synctest.Test(t, func(t *testing.T) {
+				p, front, back := newPair(t), &path{rtt: 50 * time.Millisecond}, &path{rtt: time.Millisecond}
+				agent, server := watch(&p.agentConfig), watch(&p.serverConfig)
+				p.overBalancer(t, front, back, io.Copy)
+				time.Sleep(phase)
+				start := time.Now()
+				back.drop(serverIsSilent)
+				front.drop(!serverIsSilent)
+				time.Sleep(time.Minute)
+				agent.wantWithin(t, Doubted, start, defaultHeartbeat+minDoubt+front.rtt)
+				agent.wantWithin(t, Suspended, start, 20*time.Second)
+				server.wantWithin(t, Suspended, start, 20*time.Second)
+			})
+		}
+	}
+}
+
+func copyWholeRecords(to io.Writer, from io.Reader) (int64, error) {
+	for {
+		record := make([]byte, 5)
+		_, err := io.ReadFull(from, record)
+		if err == nil {
+			record = append(record, make([]byte, binary.BigEndian.Uint16(record[3:]))...)
+			_, err = io.ReadFull(from, record[5:])
+		}
+		if err != nil {
+			return 0, err
+		}
+		to.Write(record)
+	}
+}
+
+func TestAFirewallThatPassesOnlyWholeRecordsCausesNoDoubt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t)
+		agent, server := watch(&p.agentConfig), watch(&p.serverConfig)
+		near, far := p.overBalancer(t, &path{rtt: 50 * time.Millisecond}, &path{rtt: 50 * time.Millisecond}, copyWholeRecords).open(t)
+		time.Sleep(time.Hour)
+		wantTransfer(t, near, far, 10)
+		agent.want(t, Connected)
+		server.want(t, Connected)
+	})
+}
+
+func TestDataFollowsAnyNumberOfPulses(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t).overTLS(t, &path{rtt: 50 * time.Millisecond})
+		for pulses := range 50 {
+			near, far := p.open(t)
+			time.Sleep(time.Duration(pulses)*defaultHeartbeat + time.Second)
+			wantTransfer(t, far, near, 1+pulses%2*100_000)
+		}
+	})
 }
 
 func TestAPingFindsOutWhetherAnIdlePeerIsThere(t *testing.T) {
@@ -175,11 +248,29 @@ func TestIdleDayBehindAForgetfulNAT(t *testing.T) {
 	})
 }
 
-// A load balancer acknowledges heartbeats although nothing is left behind it.
-func TestHeartbeatsThatOnlyTCPAnswers(t *testing.T) {
+func TestAnOlderAcceptorGetsPingsAndMustAnswerThem(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, _ := connectToScript(t, &Config{})
-		time.Sleep(pingEvery*defaultHeartbeat + deadTimeout + time.Second)
+		dialed, accepted := (&path{}).ends()
+		client, server := secure(Wire(dialed), accepted)
+		defer accepted.Close()
+		go server.Write(appendFrame(nil, kindHello, appendHello(nil, hello{version: 1, session: "s", maxStreams: 10})))
+		var got []kind
+		go func() {
+			for frames := (frameReader{source: server}); ; {
+				fr, err := frames.next()
+				if err != nil {
+					return
+				}
+				got = append(got, fr.kind)
+			}
+		}()
+		s := testkit.Must(Connect(t.Context(), client, nil, nil, &Config{}))
+		defer s.Close(nil)
+		time.Sleep(defaultHeartbeat)
+		if synctest.Wait(); !slices.Equal(got, []kind{kindHello, kindPing}) {
+			t.Errorf("it got the frames %v", got)
+		}
+		time.Sleep(20*time.Second - defaultHeartbeat)
 		if s.State() != Suspended {
 			t.Errorf("the session is %v", s.State())
 		}

@@ -19,6 +19,7 @@ import (
 const (
 	packetHeaders = 52 // IPv4 and TCP with timestamps
 	packetPayload = 1448
+	delayedAck    = 40 * time.Millisecond
 )
 
 var errCut = errors.New("connection reset by the test")
@@ -41,7 +42,7 @@ type path struct {
 	cutAfter   int // bytes until the path is cut; zero is never
 	lastPacket time.Time
 	random     *rand.Rand
-	ipBytes    int // both ways, with headers and a bare acknowledgement for each packet
+	ipBytes    int // both ways, with headers and a bare acknowledgement for each packet that is not answered at once
 }
 
 type packet struct {
@@ -57,6 +58,7 @@ type pathEnd struct {
 	incoming     []packet
 	queued       int
 	busyTill     time.Time
+	unackedAt    time.Time // when the last packet was read
 	resent       uint32
 	closed       bool
 	congestion   string
@@ -90,6 +92,9 @@ func (e *pathEnd) send(data []byte) {
 	p.dropping = p.dropping || p.forget > 0 && now.Sub(p.lastPacket) >= p.forget
 	p.lastPacket = now
 	p.ipBytes += len(data) + 2*packetHeaders
+	if now.Sub(e.unackedAt) < delayedAck {
+		p.ipBytes, e.unackedAt = p.ipBytes-packetHeaders, time.Time{}
+	}
 	if to.busyTill.Before(now) {
 		to.busyTill = now
 	}
@@ -195,6 +200,7 @@ func (e *pathEnd) Read(b []byte) (int, error) {
 func (e *pathEnd) take(b []byte) int {
 	p, first := e.path, &e.incoming[0]
 	n := copy(b, first.data)
+	e.unackedAt = time.Now()
 	if p.cutAfter > 0 {
 		n = min(n, p.cutAfter)
 		p.cutAfter -= n

@@ -19,13 +19,13 @@ const (
 // progressReader reports every read that brought bytes.
 type progressReader struct {
 	io.Reader
-	progress func()
+	progress func(bytes int)
 }
 
 func (r progressReader) Read(p []byte) (int, error) {
 	n, err := r.Reader.Read(p)
 	if n > 0 {
-		r.progress()
+		r.progress(n)
 	}
 	return n, err
 }
@@ -33,7 +33,7 @@ func (r progressReader) Read(p []byte) (int, error) {
 // readLoop applies c's frames until c fails or is closed. Once c is no longer
 // the session's connection, its frames are read and dropped.
 func (s *Session) readLoop(c *connection) {
-	progress := func() { s.bytesArrived(c) }
+	progress := func(bytes int) { s.bytesArrived(c, bytes) }
 	if c.wire != nil {
 		c.wire.progress = progress
 	} else {
@@ -72,7 +72,7 @@ func (s *Session) readFailed(c *connection, err error) {
 }
 
 // bytesArrived records a sign of life, even if only part of a frame or TLS record came.
-func (s *Session) bytesArrived(c *connection) {
+func (s *Session) bytesArrived(c *connection, bytes int) {
 	s.mu.Lock()
 	defer s.unlock()
 	if s.conn != c {
@@ -81,6 +81,10 @@ func (s *Session) bytesArrived(c *connection) {
 	now := s.now()
 	c.live.received(now, s.unacked.bytes() > 0)
 	s.setState(Connected, nil)
+	if bytes == 1 && c.wire != nil {
+		c.pulseDue = c.pulseDue || !s.dialer
+		return
+	}
 	// The sender of a frame that takes long to arrive must hear from us meanwhile.
 	if c.partialSince = min(c.partialSince, now); now-c.partialSince >= probeInterval {
 		c.partialSince = now

@@ -35,7 +35,7 @@ func (s *Session) hasWork(c *connection) bool {
 	if s.conn != c {
 		return len(c.outbox) > 0 && s.state == Closed
 	}
-	return c.ackDue || len(c.outbox) > 0 || s.unacked.hasUnwritten() ||
+	return c.ackDue || c.pulseDue || len(c.outbox) > 0 || s.unacked.hasUnwritten() ||
 		s.mayAddBatch() && (s.mux.hasUrgent() || s.maySendBulk())
 }
 
@@ -81,6 +81,8 @@ func (s *Session) writeInline() bool {
 // releases the lock while it does.
 func (s *Session) writeOnce(c *connection) {
 	control, b := s.takeOutput(c)
+	pulse := c.pulseDue && len(control) == 0 && b == nil // Any other bytes will do in its place.
+	c.pulseDue = false
 	unsent := max(minUnsent, 4*s.pacer.quantum())
 	s.unlock()
 	var frames []byte
@@ -90,6 +92,9 @@ func (s *Session) writeOnce(c *connection) {
 			c.unsentLimit = unsent
 			c.tcp.LimitUnsent(unsent) // Nothing can overtake what waits in the kernel.
 		}
+	}
+	if pulse && c.broken == nil {
+		c.broken = c.wire.pulse(c.conn)
 	}
 	err := c.write(control, frames)
 	s.mu.Lock()

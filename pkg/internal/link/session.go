@@ -143,6 +143,16 @@ func (s *Session) Up() bool {
 	return state == Connected || state == Doubted
 }
 
+// Silence returns the time since the peer's last byte, or zero without a connection.
+func (s *Session) Silence() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conn == nil {
+		return 0
+	}
+	return s.now() - s.conn.live.receivedAt
+}
+
 // Streams returns the number of open streams.
 func (s *Session) Streams() int {
 	s.mu.Lock()
@@ -344,11 +354,17 @@ func (s *Session) checkConnection(c *connection, now time.Duration) {
 	if now >= c.ackAt {
 		c.ackNow()
 	}
-	if now >= c.live.checkAt(s.rtt()) && c.live.checked(c.tcp.Delivered()) {
-		c.queue(kindPing)
-	}
-	if unconfirmed := s.mux.unconfirmed > 0; now >= c.live.probeAt(unconfirmed) {
-		c.queue(c.live.probe(now, unconfirmed))
+	switch unconfirmed := s.mux.unconfirmed > 0; {
+	case now >= c.live.checkAt(s.rtt()) && c.tcp.Delivered():
+		c.queue(c.live.ping(now)) // Something on the way may pass on only whole TLS records.
+	case now >= c.live.checkAt(s.rtt()):
+		c.live.pulse(now) // TCP is still at it.
+	case now < c.live.probeAt(unconfirmed):
+	case c.live.pulses && !unconfirmed:
+		c.live.pulse(now)
+		c.pulseDue = true
+	default:
+		c.queue(c.live.ping(now))
 	}
 	if now >= c.live.doubtAt(s.rtt()) {
 		s.setState(Doubted, &Error{CodeLinkLost, "the peer is slow to answer"})

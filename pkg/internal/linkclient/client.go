@@ -3,6 +3,7 @@
 //
 // A Client keeps one session with one of several servers:
 //   - when the connection is cut, it resumes the session on a new one;
+//   - when the server hangs, it does not wait for it, and starts a session at another;
 //   - when either side renews its certificate, it moves the session to a new connection;
 //   - when the server drains, it starts a session at another before the old one ends;
 //   - it goes through the apiserver only while no other address answers, and
@@ -209,7 +210,7 @@ func (c *Client) situation(now time.Time) situation {
 	case state == link.Closed:
 		return situation{need: needLink, spread: s.spread, viaAPIServer: s.viaAPIServer}
 	case state != link.Connected:
-		s.need, s.urgent = needLink, current.session.Streams() > 0
+		s.need, s.urgent, s.doubted = needLink, current.session.Streams() > 0, state == link.Doubted
 	case greeting.Draining && !c.options.Stay:
 		s.need = needMove
 	case greeting.Redial, now.After(current.theirs.refreshAt), ours != nil && !slices.Equal(ours.Certificate[0], current.ours.Certificate[0]):

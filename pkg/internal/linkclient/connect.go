@@ -50,6 +50,7 @@ func (c *Client) connect(ctx context.Context, old *connection, s situation) (*co
 		old = nil
 	}
 
+	patience := newPatience(time.Now(), c.schedule.since, old, s)
 	var fresh *connection
 	failures := order.try(ctx, func(address transport.Address, conn net.Conn) (err error) {
 		if s.need == needLink && old != nil && old.session.State() == link.Connected {
@@ -57,7 +58,7 @@ func (c *Client) connect(ctx context.Context, old *connection, s situation) (*co
 			return nil
 		}
 		for {
-			fresh, err = c.handshake(ctx, address, conn, old, s.need)
+			fresh, err = c.handshake(ctx, address, conn, old, s.need, patience)
 			// The loop ends, since a path stops padding after a few losses.
 			if c.paths[address].failed(err); !errors.Is(err, errPaddingLost) {
 				return err
@@ -106,6 +107,9 @@ func (c *Client) dialOrder(addresses []transport.Address, old *connection, s sit
 		}
 		return c.paths[address].dial(ctx, dialer, address)
 	}, addresses)
+	if s.doubted {
+		order.repeats = maxRepeats
+	}
 	if s.need == needLinkPort || !c.schedule.mayUseAPIServer(now) {
 		order.addresses = slices.DeleteFunc(order.addresses, isViaAPIServer)
 	}
@@ -140,7 +144,7 @@ func (c *Client) withAPIServerFailures(failures attemptError, order dialOrder, s
 }
 
 // handshake runs TLS and the link's hello on socket, and resumes old if there is one.
-func (c *Client) handshake(ctx context.Context, address transport.Address, socket net.Conn, old *connection, purpose need) (*connection, error) {
+func (c *Client) handshake(ctx context.Context, address transport.Address, socket net.Conn, old *connection, purpose need, patience patience) (*connection, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 
@@ -156,19 +160,19 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 		return nil, errors.New("the certificate expired during the dial")
 	}
 	conn, began := tls.Client(link.Wire(socket), pki.ClientTLS(identity, address.ServerName(), owner)), time.Now()
-	if err := conn.HandshakeContext(ctx); err != nil {
+	if err := patience.await(ctx, conn.HandshakeContext); err != nil {
 		_ = socket.Close()
 		return nil, c.explain(err, ours)
 	}
 	chain := conn.ConnectionState().PeerCertificates
-	if purpose == needLinkPort && old != nil && chain[0].Subject.CommonName != old.theirs.chain[0].Subject.CommonName {
+	works := old != nil && (purpose == needLinkPort || purpose == needLink && old.session.State() == link.Connected)
+	if works && chain[0].Subject.CommonName != old.theirs.chain[0].Subject.CommonName {
 		// A replica that cannot relay to the session's owner answers as itself. It would
 		// start a new session, and so end the streams of a link that works.
 		_ = socket.Close()
 		return nil, errors.New("the replica there cannot reach the one that holds the link")
 	}
 	config, path, secured := c.options.Link, c.paths[address], time.Now()
-	config.Indirect = config.Indirect || !transport.Direct(socket)
 	if !path.tested {
 		config.Padding = padding
 		defer time.AfterFunc(paddingTimeout+4*secured.Sub(began), cancel).Stop()
@@ -186,7 +190,7 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 		address:   address,
 		mtu:       path.mtu(),
 		roundTrip: secured.Sub(began),
-		indirect:  config.Indirect,
+		indirect:  !transport.Direct(socket),
 		ours:      ours,
 		theirs:    newServerCertificate(time.Now(), chain, trust),
 		greeting:  protocol.ParseGreeting(session.PeerMeta()),

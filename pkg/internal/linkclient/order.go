@@ -19,6 +19,7 @@ const (
 	// Together they last about allHeadStarts, however many addresses are silent.
 	minHeadStart  = 100 * time.Millisecond
 	allHeadStarts = 3 * transport.HeadStart
+	maxRepeats    = 4
 )
 
 func isViaAPIServer(address transport.Address) bool { return address.APIServer }
@@ -28,6 +29,9 @@ type dialOrder struct {
 	connect   func(context.Context, transport.Address) (net.Conn, error)
 	addresses []transport.Address
 	headStart time.Duration
+	// repeats is how often an address that led to a hung server gets another try. Behind
+	// a load balancer, the next connection may reach another replica.
+	repeats int
 }
 
 // newDialOrder shuffles the direct addresses, so that a fleet spreads over them, and
@@ -36,7 +40,7 @@ func newDialOrder(connect func(context.Context, transport.Address) (net.Conn, er
 	direct, viaAPIServer := split(addresses)
 	rand.Shuffle(len(direct), func(i, j int) { direct[i], direct[j] = direct[j], direct[i] })
 	headStart := min(max(allHeadStarts/time.Duration(max(len(direct), 1)), minHeadStart), transport.HeadStart)
-	return dialOrder{connect, append(direct, viaAPIServer...), headStart}
+	return dialOrder{connect: connect, addresses: append(direct, viaAPIServer...), headStart: headStart}
 }
 
 func split(addresses []transport.Address) (direct, viaAPIServer []transport.Address) {
@@ -94,7 +98,12 @@ func (o dialOrder) try(ctx context.Context, use func(transport.Address, net.Conn
 				// same at every direct address.
 				o.apiServerFirst()
 			}
-			failed = append(failed, *winner)
+			if errors.Is(winner.Err, errHung) && o.repeats > 0 {
+				o.repeats--
+				o.avoid(winner.To)
+			} else {
+				failed = append(failed, *winner)
+			}
 		}
 		for _, each := range failed {
 			failures = append(failures, failure{each.To, each.Err})

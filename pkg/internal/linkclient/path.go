@@ -70,7 +70,7 @@ func (p *path) failed(err error) {
 		*p = path{tested: true} // Size is not the cause, and the test must not keep a link down.
 	case errors.Is(err, errPaddingLost):
 		p.lost++
-	case errors.Is(err, context.DeadlineExceeded):
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, errHung):
 		p.stalled = !p.stalled
 	}
 }

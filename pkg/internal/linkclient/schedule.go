@@ -47,6 +47,8 @@ type situation struct {
 	need need
 	// urgent says that streams are waiting for the session to resume.
 	urgent bool
+	// doubted says that the server has gone silent.
+	doubted bool
 	// spread is the time over which the server asked its fleet to spread redials.
 	spread time.Duration
 	// viaAPIServer says that the link goes, or last went, through the apiserver.
@@ -91,7 +93,7 @@ func (sch *schedule) wait(now time.Time, s situation) time.Duration {
 			sch.due = sch.probeAt
 		case s.need == needLink && now.Sub(sch.linkedAt) < stableAfter:
 			sch.due = now.Add(sch.retry(now, s))
-		case s.urgent || s.need == needHandshake:
+		case s.urgent || s.need == needHandshake, s.doubted: // Heartbeats have spread a fleet's doubts.
 			sch.since = now
 		case s.need == needMove: // The server will not wait for longer.
 			sch.since, sch.due = now, now.Add(upTo(min(s.spread, sch.maxRetry)))

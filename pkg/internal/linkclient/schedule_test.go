@@ -157,3 +157,9 @@ func TestAFarServerIsSoonGivenTimeToAnswer(t *testing.T) {
 		t.Errorf("a SYN gets %s at first, and %s after 5 s", first, later)
 	}
 }
+
+func TestASilentServerIsLeftWithoutWaitingForTheSpread(t *testing.T) {
+	if first := attempts(situation{need: needLink, doubted: true, spread: 10 * time.Second}, time.Minute, false)[0]; first != 0 {
+		t.Errorf("first attempt after %s", first)
+	}
+}

@@ -21,7 +21,7 @@ import (
 
 const (
 	passPause = 500 * time.Millisecond
-	// lastingLoss passes over a reconnection. With the 21 s that a silent link
+	// lastingLoss passes over a reconnection. With the 20 s that a silent link
 	// takes to be noticed, the status still turns false within 30 s.
 	lastingLoss = 4 * time.Second
 	// lastingChange gives cluster.Members time to see the previous write.

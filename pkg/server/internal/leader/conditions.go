@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	// lastingLoss outlasts a restart of either side. With the 21 s that a silent
+	// lastingLoss outlasts a restart of either side. With the 20 s that a silent
 	// link takes to be noticed, the condition still turns false within a minute.
 	lastingLoss = 20 * time.Second
 	lastingLink = 3 * time.Second

@@ -46,8 +46,8 @@ func (r *Registry) Relay(ctx context.Context, owner string) func(net.Conn) {
 // Relaying reports whether any agent reaches another replica through this one.
 func (r *Registry) Relaying() bool { return r.relays.Load() > 0 }
 
-// relay ends with the link to the owner: this host acknowledges the agent's
-// heartbeats, so the agent could not tell that the owner was gone.
+// relay ends with the link to the owner: this host acknowledges an older agent's
+// heartbeats, so that one could not tell that the owner was gone.
 func relay(budget *link.Budget, near, far net.Conn, toOwner *link.Session) {
 	done := make(chan struct{})
 	go func() {

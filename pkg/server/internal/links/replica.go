@@ -27,7 +27,7 @@ const rangesKey = "ranges"
 // link carries the streams of many agents. A caller's pooled connection hangs
 // for as long as a link to a dead replica waits to be resumed.
 func replicaConfig(budget *link.Budget) link.Config {
-	return link.Config{Budget: budget, MaxStreams: 1 << 16, Heartbeat: time.Second, ResumeWindow: 3 * time.Second, Indirect: true}
+	return link.Config{Budget: budget, MaxStreams: 1 << 16, Heartbeat: time.Second, ResumeWindow: 3 * time.Second}
 }
 
 // replica is the link that this replica dials to another, and what it has heard over it.
