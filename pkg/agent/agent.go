@@ -22,6 +22,7 @@ import (
 	"time"
 
 	"culvert.dev/culvert/pkg/agent/internal/metrics"
+	"culvert.dev/culvert/pkg/internal/handover"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/linkclient"
 	"culvert.dev/culvert/pkg/internal/memberapi"
@@ -64,6 +65,9 @@ type Options struct {
 	// obstacle, unless nil, may know a deeper cause of a missing link than the
 	// failure of the last attempt.
 	obstacle func() error
+	// process, unless nil, takes over from the node's last agent and hands over to the next.
+	process      *handover.Process
+	drainTimeout time.Duration
 }
 
 // task runs beside the link and is told how that fares. Only Run may block.
@@ -80,6 +84,8 @@ type Agent struct {
 	streams *streamServer
 	// toldToStay is for Drain.
 	toldToStay atomic.Bool
+	// standingBy is set while it has shown that it can link, and another agent is linked.
+	standingBy atomic.Bool
 }
 
 // New returns an agent that does nothing until it runs.
@@ -103,14 +109,25 @@ func New(options Options) *Agent {
 	return a
 }
 
-// Run returns when ctx has ended and the link is closed. Call it once.
-func (a *Agent) Run(ctx context.Context) {
+// Run returns when stop has ended and the link is closed, or handed over. Call it once.
+func (a *Agent) Run(stop context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	for _, each := range a.options.tasks {
-		running.Go(func() { each.Run(ctx, a.client) })
+		running.Go(func() { each.Run(stop, a.client) })
 	}
-	a.client.Run(ctx)
+	if a.options.process == nil {
+		a.client.Run(stop)
+		return
+	}
+	serving, stopServing := context.WithCancel(context.WithoutCancel(stop))
+	defer stopServing()
+	if a.standBy(stop, serving) {
+		running.Go(func() { a.client.Run(serving) })
+		running.Go(func() { a.options.process.Serve(serving, a.options.Identity) })
+		<-stop.Done()
+		a.handOver(serving)
+	}
 }
 
 // Linked returns the session while it has a connection, or else what the agent waits for.
@@ -127,6 +144,9 @@ func (a *Agent) Linked() (*link.Session, error) {
 func (a *Agent) Reconsider() { a.client.Reconsider() }
 
 func (a *Agent) ready() error {
+	if a.standingBy.Load() {
+		return nil
+	}
 	_, err := a.Linked()
 	return err
 }

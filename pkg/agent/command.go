@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -15,9 +16,11 @@ import (
 	"culvert.dev/culvert/pkg/agent/internal/metrics"
 	"culvert.dev/culvert/pkg/agent/internal/node"
 	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/handover"
 	"culvert.dev/culvert/pkg/internal/kube"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/linkclient"
+	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/ports"
 	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/internal/socket"
@@ -73,7 +76,7 @@ func NewCommand() *cobra.Command {
 	o.addFlags(flags, daemon.Memory{Assumed: 64 << 20, ReceiveBuffer: socket.Local})
 	o.addYurtFlags(flags)
 	command.PersistentPreRun = func(*cobra.Command, []string) { daemon.CollectEarly() }
-	command.AddCommand(daemon.NewStartedCommand(), newClaimCommand(), newMemberCommand())
+	command.AddCommand(daemon.NewStartedCommand(), newClaimCommand(), newReloadCommand(), newMemberCommand())
 	return command
 }
 
@@ -124,7 +127,6 @@ func (o *nodeCommand) run(ctx context.Context) error {
 		return err
 	}
 	o.foreign.Explain(ctx)
-	daemon.Starting(ctx)()
 
 	_, loaded := listed.Watch()
 	tasks.Go(func() {
@@ -134,6 +136,21 @@ func (o *nodeCommand) run(ctx context.Context) error {
 
 	outcomes := new(metrics.Counts)
 	options.Link, options.outcomes = o.linkConfig(), outcomes
+	// Beside an agent that cannot hand over, which has the health port, only a link proves this one.
+	process, started := handover.New(pki.Agent, o.namespace, o.nodeName), daemon.Starting(ctx)
+	options.process, options.drainTimeout, options.Observe = process, o.drainTimeout, func(cause error) {
+		if cause == nil {
+			started()
+		}
+	}
+	listen := func(ctx context.Context) (net.Listener, error) {
+		listener, err := process.Listen(ctx, "health "+o.healthAddress, func() (net.Listener, error) { return o.listenForHealth(ctx) })
+		if err != nil {
+			return nil, err
+		}
+		started()
+		return listener, process.AwaitTurn(ctx, listener)
+	}
 	agent := New(options)
 	tasks.Go(func() { agent.Run(ctx) })
 	tasks.Go(func() {
@@ -143,7 +160,7 @@ func (o *nodeCommand) run(ctx context.Context) error {
 			}
 		})
 	})
-	if err := o.serveHealth(ctx, outcomes, agent.ready); err != nil || parent.Err() != nil {
+	if err := o.serveHealth(ctx, listen, outcomes, agent.ready); err != nil || parent.Err() != nil {
 		return err
 	}
 	return context.Cause(ctx)

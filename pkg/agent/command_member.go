@@ -104,7 +104,9 @@ func (o *memberCommand) run(ctx context.Context) error {
 
 	outcomes := new(metrics.Counts)
 	tasks, ctx := errgroup.WithContext(ctx)
-	tasks.Go(func() error { return o.serveHealth(ctx, outcomes, func() error { return ready.Get()() }) })
+	tasks.Go(func() error {
+		return o.serveHealth(ctx, o.listenForHealth, outcomes, func() error { return ready.Get()() })
+	})
 	tasks.Go(func() error {
 		options, err := ForMember(ctx, Member{
 			Name:     o.name,

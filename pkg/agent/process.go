@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	healthRetry = 5 * time.Second
+	healthRetry = time.Second
 	// drainVariable is for a chart that cannot know whether the agent has --drain-timeout.
 	drainVariable = "CULVERT_DRAIN_TIMEOUT"
 )
@@ -56,8 +56,12 @@ func (p *processFlags) linkConfig() link.Config {
 	return link.Config{Budget: p.memory.Plan(p.maxStreams).Budget(), MaxStreams: p.maxStreams}
 }
 
+func (p *processFlags) listenForHealth(ctx context.Context) (net.Listener, error) {
+	return new(net.ListenConfig).Listen(ctx, "tcp", p.healthAddress)
+}
+
 // serveHealth waits for a port that another program has, since the tunnel works without it.
-func (p *processFlags) serveHealth(ctx context.Context, outcomes *metrics.Counts, ready func() error) error {
+func (p *processFlags) serveHealth(ctx context.Context, listen func(context.Context) (net.Listener, error), outcomes *metrics.Counts, ready func() error) error {
 	scrape := metrics.Handler(func(page metrics.Page) {
 		var linked float64
 		if ready() == nil {
@@ -67,8 +71,9 @@ func (p *processFlags) serveHealth(ctx context.Context, outcomes *metrics.Counts
 		page.CounterBy("culvert_agent_streams_total", "Streams that a server opened, by outcome.", "outcome", outcomes)
 	})
 	for told := false; ; told = true {
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", p.healthAddress)
+		listener, err := listen(ctx)
 		switch {
+		case ctx.Err() != nil:
 		case err == nil:
 			return daemon.ServeStatus(ctx, listener, daemon.StatusRoutes(scrape, ready, p.profiling))
 		case !errors.Is(err, syscall.EADDRINUSE):

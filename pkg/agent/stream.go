@@ -19,6 +19,7 @@ import (
 type streamServer struct {
 	dial     func(context.Context, link.Target) (net.Conn, error)
 	open     atomic.Int64
+	joins    link.Joins[struct{}]
 	outcomes *metrics.Counts
 	repeats  *throttle.Repeats
 }
@@ -39,9 +40,16 @@ func (s *streamServer) serve(ctx context.Context, stream *link.Stream) {
 	conn = socket.Adopt(conn)
 	s.outcomes.Add("Connected")
 	stream.Confirm()
-	if _, _, err := link.Join(stream, conn); err != nil {
+	if _, _, err := s.joins.Join(link.NoNote, stream, conn); err != nil {
 		klog.FromContext(ctx).V(4).Info("A stream ended early", "port", stream.Target().Port, "cause", err)
 	}
+}
+
+// resume carries a stream that an earlier process began.
+func (s *streamServer) resume(join link.Inherited[struct{}]) {
+	s.open.Add(1)
+	defer s.open.Add(-1)
+	_, _, _ = s.joins.Resume(link.NoNote, join) // The server reports the outcome.
 }
 
 func (s *streamServer) refuse(ctx context.Context, stream *link.Stream, cause error) {

@@ -33,6 +33,20 @@ func (s *server) fence(p *port) func(netip.Addr) bool {
 
 func (s *server) fenced(p *port) net.Listener { return inbound.Fenced(s.sockets.tcp[p], s.fence(p)) }
 
+// admits reports whether a door would take a new connection from the source.
+func (s *server) admits(kind door.Kind, source netip.Addr) bool {
+	for _, p := range s.ports() {
+		switch {
+		case p.name != string(kind):
+		case !source.IsValid():
+			return s.egress.connectSocket != ""
+		default:
+			return s.serves(p) && (p.allowed == nil || s.fence(p)(source))
+		}
+	}
+	return false
+}
+
 func (s *server) newCallers() *access.Callers {
 	listed := map[string][]netip.Prefix{}
 	for kind, p := range map[door.Kind]*port{door.ByAddress: &s.address, door.ByName: &s.name, door.PlainHTTP: &s.http, door.Members: &s.membersPort} {

@@ -34,29 +34,6 @@ type egressSockets struct {
 	tls           *tls.Config
 }
 
-func (s *sockets) openEgress(ctx context.Context, e *egressOptions) (err error) {
-	unix := func(flag, path string) (net.Listener, error) {
-		if path == "" {
-			return nil, nil
-		}
-		listener, err := listenUnix(ctx, path)
-		if err == nil {
-			s.opened = append(s.opened, listener)
-		}
-		return listener, inFlag(flag, err)
-	}
-	if e.tlsDir != "" {
-		if s.egress.tls, err = tlsDir(e.tlsDir).mutual(e.clients); err != nil {
-			return inFlag("connect-tls-dir", err)
-		}
-	}
-	if s.egress.connect, err = unix("connect-socket", e.connectSocket); err != nil {
-		return err
-	}
-	s.egress.grpc, err = unix("grpc-socket", e.grpcSocket)
-	return err
-}
-
 func (s *server) serveEgress(ctx context.Context, tasks *errgroup.Group, doors *door.Doors) {
 	opened := s.sockets.egress
 	if opened.connect != nil {

@@ -17,17 +17,20 @@ import (
 
 // follow starts the tasks that keep this replica in step with the cluster.
 func (s *server) follow(ctx context.Context, tasks *errgroup.Group) {
-	for _, task := range []func(context.Context){
+	runAll(ctx, tasks,
 		s.cluster.Run,
 		s.identity.Run,
-		s.links.Run,
 		s.host.Run,
 		s.followInfo,
 		s.followMembers,
 		s.logReadiness,
 		s.followViews,
 		s.followPods,
-	} {
+	)
+}
+
+func runAll(ctx context.Context, tasks *errgroup.Group, all ...func(context.Context)) {
+	for _, task := range all {
 		tasks.Go(func() error {
 			task(ctx)
 			return nil

@@ -1,154 +1,168 @@
 package server
 
 import (
-	"crypto/tls"
+	"bufio"
+	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
-	"strings"
+	"net/http"
+	"os"
+	"path/filepath"
 	"sync/atomic"
 	"testing"
-	"time"
 
-	"culvert.dev/culvert/pkg/internal/link"
-	"culvert.dev/culvert/pkg/internal/pki"
-	"culvert.dev/culvert/pkg/internal/protocol"
 	"culvert.dev/culvert/pkg/server/internal/links"
 	"culvert.dev/culvert/test/testkit"
 )
 
-func TestAnAgentLeavesAStoppingRelayAndKeepsItsStreams(t *testing.T) {
-	r := newRig(t, "owner", "relay")
-	owner, relay := r.replicas[0], r.replicas[1]
-	a := r.linkAgent("a", owner)
-	path := r.open(owner, "a", "a")
-	a.target.Set(relay)
-	a.identity.credentials.Set(r.ca.Credentials(pki.Agent, "a", "uid-a"))
-	r.await("the link to be relayed", relay.links.Relaying)
+// standBy returns once a new process on old's host has shown that it can take over.
+func (r *rig) standBy(old *replica, flags ...string) *replica {
+	next := r.launchOn(old.host, old.nodeName, flags...)
+	next.address = old.address
+	r.await("the new process to stand by", old.sockets.process.HasStandby)
+	return next
+}
 
-	a.target.Set(owner)
-	r.await("the agent to leave the relay", func() bool {
-		relay.links.Drain() // again, in case the renewal had not finished
-		return !relay.links.Relaying()
-	})
-	if err := echo(path); err != nil {
-		t.Errorf("the stream did not survive: %v", err)
+// call reaches a node's port through a door that speaks CONNECT.
+func call(door net.Addr, node string, port uint16, header string) (net.Conn, error) {
+	conn, err := net.Dial(door.Network(), door.String())
+	if err != nil {
+		return nil, err
 	}
-}
-
-func TestARelayEndsWithTheOwnersConnection(t *testing.T) {
-	r := newRig(t, "owner", "relay")
-	relay := r.replicas[1]
-	socket, err := net.Dial("tcp", relay.address.String())
-	testkit.Check(t, err)
-	defer socket.Close()
-	conn := tls.Client(socket, pki.ClientTLS(r.ca.Credentials(pki.Agent, "a", "uid-a"), "tunnel.example.com", r.replicas[0].id))
-	if err := conn.HandshakeContext(t.Context()); err != nil || !relay.links.Relaying() {
-		t.Fatalf("the handshake was not relayed: %v", err)
+	fmt.Fprintf(conn, "CONNECT %s HTTP/1.1\r\nHost: x\r\n%s\r\nping", hostPort(node, port), header)
+	answer := bufio.NewReader(conn)
+	response, err := http.ReadResponse(answer, &http.Request{Method: http.MethodConnect})
+	if err == nil && response.StatusCode != http.StatusOK {
+		body, _ := io.ReadAll(response.Body)
+		err = errors.New(string(body))
 	}
-
-	// This is no hello, so the owner hangs up. The caller never does.
-	conn.Write([]byte{0x03, 0})
-	io.Copy(io.Discard, conn)
-	r.await("the relay to end", func() bool { return !relay.links.Relaying() })
-}
-
-// mutable loses what is written to it once muted, as a host that lost power would.
-type mutable struct {
-	net.Conn
-	muted atomic.Bool
-}
-
-func (m *mutable) Write(b []byte) (int, error) {
-	if m.muted.Load() {
-		return len(b), nil
+	if err == nil {
+		err = expect(answer, node+"ping")
 	}
-	return m.Conn.Write(b)
+	if err != nil {
+		conn.Close()
+	}
+	return conn, err
 }
 
-// linkByHand links node a's agent with no linkclient, so that nothing resumes its
-// session, and with heartbeats too rare for the replica to miss them.
-func (r *rig) linkByHand(at *replica, previous *link.Session) (*mutable, *link.Session) {
-	socket, err := net.Dial("tcp", at.address.String())
-	testkit.Check(r, err)
-	r.Cleanup(func() { socket.Close() })
-	line := &mutable{Conn: socket}
-	conn := tls.Client(line, pki.ClientTLS(r.ca.Credentials(pki.Agent, "a", "uid-a"), "", ""))
-	session, err := link.Connect(r.Context(), conn, previous, nil, &link.Config{Heartbeat: 10 * time.Minute, OnStream: func(_ *link.Session, stream *link.Stream) {
-		stream.Confirm()
-		io.WriteString(stream, "a")
-		io.Copy(stream, stream)
-	}})
-	testkit.Check(r, err)
-	r.Cleanup(func() { session.Close(nil) })
-	r.await("the agent to link", func() bool { return at.held(links.Node("a")) != nil })
-	return line, session
-}
-
-func TestBothEndsWaitForTheServersResumeWindow(t *testing.T) {
+func TestAServerHandsOverWithNoStreamOrRequestLost(t *testing.T) {
 	r := newRig(t)
-	at := r.startReplica("one", "--link-resume-window=3s")
-	line, session := r.linkByHand(at, nil)
-	path := r.open(at, "a", "a")
+	doors := []*net.UnixAddr{{Net: "unix", Name: filepath.Join(t.TempDir(), "one")}, {Net: "unix", Name: filepath.Join(t.TempDir(), "two")}}
+	flags := []string{"--connect-socket", doors[0].Name, "--max-streams-per-link=100"}
+	one, two := r.addReplica("one", flags...), r.addReplica("two", "--connect-socket", doors[1].Name, "--max-streams-per-link=100")
+	a, _ := r.linkAgent("a", one), r.linkAgent("b", two)
+	session := testkit.Must(a.Linked())
 
-	line.Close()
-	r.await("the stream to be shown as waiting", func() bool { return at.describeLinks()[0].WaitingStreams == 1 })
-	line, _ = r.linkByHand(at, session)
-	testkit.Check(t, echo(path))
-
-	line.Close()
-	_, err := io.ReadAll(path)
-	r.await("the agent to give up", func() bool { return session.Err() != nil })
-	for side, err := range map[string]error{"caller": err, "agent": session.Err()} {
-		if err == nil || !strings.Contains(err.Error(), "within 3s") {
-			t.Errorf("the %s got %v", side, err)
+	// A caller at each replica reaches an agent at each, and new ones keep coming.
+	var open []net.Conn
+	var calls atomic.Int64
+	var stops []func()
+	for _, door := range doors {
+		for _, node := range []string{"a", "b"} {
+			open = append(open, testkit.Must(call(door, node, kubeletPort, "")))
+			stops = append(stops, testkit.Go(t, func(ctx context.Context) {
+				for ; ctx.Err() == nil; calls.Add(1) {
+					conn, err := call(door, node, kubeletPort, "")
+					if err != nil {
+						t.Errorf("%s at %s: %v", node, filepath.Base(door.Name), err)
+						return
+					}
+					conn.Close()
+				}
+			}))
 		}
 	}
-}
-
-func TestAnAgentDoesNotWaitForAReplicaThatItHasLeft(t *testing.T) {
-	r := newRig(t)
-	stopping, other := r.startReplica("one", "--link-resume-window=1h"), r.startReplica("two")
-	front := testkit.Listen(t)
-	a := r.startAgent("a", r.ca.Credentials(pki.Agent, "a", "uid-a"), &replica{address: front.Addr().(*net.TCPAddr).AddrPort()})
-	near, far := testkit.Must(front.Accept()), testkit.Must(net.Dial("tcp", stopping.address.String()))
-	defer far.Close()
-	go io.Copy(near, far)
-	go io.Copy(far, near)
-	var left *link.Session
-	r.await("the link", func() bool {
-		left, _ = a.Linked()
-		return left != nil && stopping.held(links.Node("a")) != nil
-	})
-
-	a.target.Set(other)
-	testkit.Check(t, stopping.held(links.Node("a")).Session.Notify(protocol.Greeting{Draining: true}.Meta()))
-	r.await("the agent to move", func() bool { return other.held(links.Node("a")) != nil })
-	near.Close()
-	r.await("the old session to end", func() bool { return left.State() == link.Closed })
-}
-
-func TestACrashedAgentsStreamsEndWhenItsSuccessorLinksElsewhere(t *testing.T) {
-	for name, crash := range map[string]func(*rig, *mutable){
-		"its connection closed": func(r *rig, line *mutable) {
-			line.Close()
-			r.await("the session to be suspended", func() bool { return r.replicas[0].held(links.Node("a")) == nil })
-		},
-		"it went silent": func(_ *rig, line *mutable) { line.muted.Store(true) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := newRig(t, "first", "second")
-			first, second := r.replicas[0], r.replicas[1]
-			line, _ := r.linkByHand(first, nil)
-			path := r.open(first, "a", "a")
-
-			crash(r, line)
-			r.linkAgent("a", second)
-			r.await("the old session to end", func() bool { return first.sessions() == 0 })
-			_, err := path.Read(make([]byte, 1))
-			if why, ok := errors.AsType[*link.Error](err); !ok || why.Code != link.CodeReplaced {
-				t.Errorf("the stream ended with %v, want it replaced", err)
-			}
-		})
+	for range 3 {
+		next := r.standBy(one, flags...)
+		one.stop() // It would take two minutes if it kept anything.
+		if next.links.ID() != one.links.ID() || next.ready() != nil {
+			t.Fatalf("the new process is %s, and %v", next.links.ID(), next.ready())
+		}
+		one = next
+		before := calls.Load()
+		r.await("more calls", func() bool { return calls.Load() > before+20 || t.Failed() })
+		for _, conn := range open {
+			testkit.Check(t, echo(conn))
+		}
 	}
+	for _, stop := range stops {
+		stop()
+	}
+	if now, _ := a.Linked(); now != session {
+		t.Error("the agent has a new session")
+	}
+	if seen := one.links.History("a"); seen.Handshakes != 4 {
+		t.Errorf("the history has %d handshakes, want the first and one for each hand-over", seen.Handshakes)
+	}
+	one.stop()
+	if _, err := os.Stat(doors[0].Name); !errors.Is(err, os.ErrNotExist) {
+		t.Errorf("the last process left its socket: %v", err)
+	}
+}
+
+func TestWhatCannotBeHandedOverIsServedUntilTheDrainTimeout(t *testing.T) {
+	for _, timeout := range []string{"2m", "1s"} {
+		r := newRig(t)
+		old := r.startReplica("one", "--drain-timeout", timeout)
+		r.linkAgent("a", old)
+		kept := r.open(old, "a", "a") // As at the gRPC door, nothing joins it.
+		next := r.standBy(old)
+		stopped := make(chan struct{})
+		go func() {
+			defer close(stopped)
+			old.stop()
+		}()
+		r.await("the agent to reach the new process", func() bool {
+			held := next.held(links.Node("a"))
+			return held != nil && !held.Session.Piped()
+		})
+		if timeout == "1s" {
+			if _, err := io.ReadAll(kept); err == nil {
+				t.Error("the stream that was cut has an end of file")
+			}
+		} else {
+			testkit.Check(t, echo(kept))
+			late := r.open(old, "a", "a")
+			testkit.Check(t, errors.Join(echo(late), late.Close(), kept.Close()))
+		}
+		testkit.Receive(t, stopped)
+		r.await("the new process to forget the stream", func() bool { return next.held(links.Node("a")).Session.Streams() == 0 })
+	}
+}
+
+func TestNewSettingsApplyToWhatIsHandedOver(t *testing.T) {
+	r := newRig(t)
+	door := &net.UnixAddr{Net: "unix", Name: filepath.Join(t.TempDir(), "door")}
+	old := r.startReplica("one", "--connect-socket", door.Name)
+	r.linkAgent("a", old)
+	b := r.linkAgent("b", old)
+	proxy, token := old.sockets.tcp[&old.proxyPort].Addr(), "Proxy-Authorization: Bearer node-ports\r\n"
+	stays := testkit.Must(call(proxy, "a", exporterPort, token))
+	ends := map[string]net.Conn{
+		"to a node that is now revoked": testkit.Must(call(proxy, "b", exporterPort, token)),
+		"at a door that is now shut":    testkit.Must(call(door, "a", kubeletPort, "")),
+	}
+	r.standBy(old, "--revoked-nodes=b")
+	old.stop()
+	testkit.Check(t, echo(stays))
+	for name, conn := range ends {
+		if _, err := io.ReadAll(conn); err == nil {
+			t.Errorf("the stream %s was not reset", name)
+		}
+	}
+	r.await("b to be unlinked", func() bool { _, err := b.Linked(); return err != nil })
+}
+
+func TestAStandbyThatIsStoppedChangesNothing(t *testing.T) {
+	r := newRig(t)
+	old := r.startReplica("one")
+	r.linkAgent("a", old)
+	path := r.open(old, "a", "a")
+	next := r.standBy(old)
+	next.stop() // As in a rollback.
+	r.await("the old process to notice", func() bool { return !old.sockets.process.HasStandby() })
+	testkit.Check(t, echo(path))
+	r.open(old, "a", "a")
 }

@@ -221,7 +221,7 @@ func TestAnAgentCannotResumeAnothersSession(t *testing.T) {
 	r := newRig(t, "one")
 	at := r.replicas[0]
 	dial := func(name string) net.Conn {
-		config := pki.ClientTLS(r.ca.Credentials(pki.Agent, name, "uid-"+name), "", at.id)
+		config := pki.ClientTLS(r.ca.Credentials(pki.Agent, name, "uid-"+name), "", at.links.ID())
 		return tls.Client(testkit.Must(net.Dial("tcp", at.address.String())), config)
 	}
 	connect := func(name string, previous *link.Session) *link.Session {

@@ -48,14 +48,14 @@ func TestBadFlagsAreNamed(t *testing.T) {
 
 func TestOnlyAStaleSocketIsReplaced(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "s")
-	first, err := listenUnix(t.Context(), path)
+	first, err := replaceUnix(t.Context(), path)
 	testkit.Check(t, err)
-	if _, err := listenUnix(t.Context(), path); err == nil {
+	if _, err := replaceUnix(t.Context(), path); err == nil {
 		t.Error("took over a live socket")
 	}
 	first.(*net.UnixListener).SetUnlinkOnClose(false)
 	first.Close()
-	second, err := listenUnix(t.Context(), path)
+	second, err := replaceUnix(t.Context(), path)
 	if err != nil {
 		t.Fatalf("a killed server's socket stayed: %v", err)
 	}
@@ -65,7 +65,7 @@ func TestOnlyAStaleSocketIsReplaced(t *testing.T) {
 	second.Close()
 
 	os.WriteFile(path, []byte("precious"), 0o600)
-	if _, err := listenUnix(t.Context(), path); err == nil {
+	if _, err := replaceUnix(t.Context(), path); err == nil {
 		t.Error("replaced a file")
 	}
 }

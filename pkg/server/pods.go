@@ -5,8 +5,6 @@ import (
 	"net/netip"
 	"time"
 
-	"k8s.io/klog/v2"
-
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/refusal"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
@@ -86,19 +84,6 @@ func (p podParts) ready() error {
 		return nil
 	}
 	return p.problem()
-}
-
-// interceptPods leaves no rules to a successor, which may know no pods: with
-// nobody to update them, they would catch addresses that pass to cloud pods.
-func (s *server) interceptPods(ctx context.Context) {
-	if s.pods.interceptor != nil {
-		s.pods.interceptor.Run(ctx)
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
-	defer cancel()
-	if err := dnat.CleanupPods(ctx); err != nil {
-		klog.FromContext(ctx).Error(err, "Rules for pods may remain; run culvert-server cleanup on this host")
-	}
 }
 
 func (s *server) podsInDoubt() map[netip.Addr]string {

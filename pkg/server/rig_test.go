@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"io"
 	"net"
@@ -20,6 +21,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 
 	"culvert.dev/culvert/pkg/agent"
+	"culvert.dev/culvert/pkg/internal/handover"
 	"culvert.dev/culvert/pkg/internal/latest"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/internal/linkclient"
@@ -53,6 +55,8 @@ type replica struct {
 	address  netip.AddrPort // of the link port
 	identity *fakeIdentity
 	members  fakeMembers
+	host     string
+	stop     func()
 }
 
 // newRig starts a replica for each name, with edge nodes a and b, and node
@@ -72,7 +76,7 @@ func (r *rig) addReplica(name string, flags ...string) *replica {
 	p := r.startReplica(name, flags...)
 	r.replicas = append(r.replicas, p)
 	testkit.Check(r, r.api.Tracker().Add(&discoveryv1.EndpointSlice{
-		ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: p.id, Labels: map[string]string{discoveryv1.LabelServiceName: cluster.LinkService}},
+		ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: p.links.ID(), Labels: map[string]string{discoveryv1.LabelServiceName: cluster.LinkService}},
 		Ports:      []discoveryv1.EndpointPort{{Name: new(cluster.LinkPort), Port: new(int32(p.address.Port()))}},
 		Endpoints:  []discoveryv1.Endpoint{{Addresses: []string{"127.0.0.1"}, NodeName: new(name)}},
 	}))
@@ -90,6 +94,11 @@ func (r *rig) startReplica(name string, flags ...string) *replica {
 }
 
 func (r *rig) launchReplica(name string, flags ...string) *replica {
+	return r.launchOn(rand.Text(), name, flags...)
+}
+
+// launchOn starts a process on a host, where it stands by if another runs.
+func (r *rig) launchOn(host, name string, flags ...string) *replica {
 	portsDir := r.TempDir()
 	for key, value := range map[string]string{"http-proxy-ports": "9100", "connect-ports": "22"} {
 		testkit.Check(r, os.WriteFile(filepath.Join(portsDir, key), []byte(value), 0o600))
@@ -109,20 +118,22 @@ func (r *rig) launchReplica(name string, flags ...string) *replica {
 	for _, port := range o.ports() {
 		port.number = 0
 	}
-	opened := testkit.Must(o.open(r.Context()))
-	r.Cleanup(opened.close)
+	opened := testkit.Must(o.open(r.Context(), handover.New(pki.Server, host, name)))
 	p := &replica{
-		address:  opened.tcp[&o.link].Addr().(*net.TCPAddr).AddrPort(),
+		host:     host,
 		identity: newIdentity(r.ca.Credentials(pki.Server, name, "")),
 		members:  fakeMembers{events: watch.NewRaceFreeFake()},
 	}
-	o.link.number = p.address.Port()
+	if opened.listening {
+		p.address = opened.tcp[&o.link].Addr().(*net.TCPAddr).AddrPort()
+	}
 
 	p.server = testkit.Must(newServer(r.Context(), o, parsed, dependencies{
 		identity: p.identity, memberClusters: p.members,
 		client: r.api, reviewClient: r.api, signingClient: r.api, joinClient: r.api, conditionClient: r.api,
 	}, opened))
-	testkit.Go(r, func(ctx context.Context) {
+	p.stop = testkit.Go(r, func(ctx context.Context) {
+		defer opened.close()
 		if err := p.run(ctx); err != nil {
 			r.Error(err)
 		}
@@ -206,6 +217,7 @@ func (r *rig) awaitKnown(a *testAgent, peer links.Peer, count int) {
 func (r *rig) linkAgent(name string, at *replica) *testAgent {
 	a := r.startAgent(name, r.ca.Credentials(pki.Agent, name, "uid-"+name), at)
 	r.awaitKnown(a, links.Node(name), 1)
+	r.await(name+" to be held", func() bool { return at.held(links.Node(name)) != nil })
 	return a
 }
 

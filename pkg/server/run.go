@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -9,14 +10,11 @@ import (
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
-	"culvert.dev/culvert/pkg/internal/daemon"
+	"culvert.dev/culvert/pkg/internal/handover"
 	"culvert.dev/culvert/pkg/internal/linkclient"
+	"culvert.dev/culvert/pkg/internal/pki"
 	"culvert.dev/culvert/pkg/internal/version"
-	"culvert.dev/culvert/pkg/server/internal/cluster"
-	"culvert.dev/culvert/pkg/server/internal/dnat"
 )
-
-const cleanupTimeout = 8 * time.Second
 
 // run makes a server of the flags, and runs it.
 func (o *options) run(stop context.Context) error {
@@ -24,7 +22,7 @@ func (o *options) run(stop context.Context) error {
 	if err != nil {
 		return err
 	}
-	opened, err := o.open(stop)
+	opened, err := o.open(stop, handover.New(pki.Server, o.namespace, o.nodeName))
 	defer opened.close()
 	if err != nil {
 		return err
@@ -37,15 +35,14 @@ func (o *options) run(stop context.Context) error {
 	if err != nil {
 		return err
 	}
-	klog.FromContext(stop).Info("Starting", "version", version.String(), "node", o.nodeName, "replica", s.id)
+	klog.FromContext(stop).Info("Starting", "version", version.String(), "node", o.nodeName)
 	o.foreign.Explain(stop)
-	daemon.Starting(stop)()
 	return s.run(stop)
 }
 
-// run serves until stop ends or a listener fails, and then winds down in order:
-// leadership, agents, rules, connections.
-func (s *server) run(stop context.Context) error {
+// run serves until stop ends or a listener fails. It then hands over to a process that stands
+// by, or else winds down in order: leadership, agents, rules, connections.
+func (s *server) run(stop context.Context) (err error) {
 	lasting := context.WithoutCancel(stop)
 
 	s.events.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: s.client.CoreV1().Events("")})
@@ -55,29 +52,54 @@ func (s *server) run(stop context.Context) error {
 	}
 
 	serving, stopServing := context.WithCancel(lasting)
-	defer stopServing()
 	tasks, serving := errgroup.WithContext(serving)
+	defer func() {
+		s.links.Close()
+		goodbyes := time.After(linkclient.GoodbyeTime)
+		stopServing()
+		err = errors.Join(err, tasks.Wait())
+		<-goodbyes
+	}()
+	// DNS and the status pages keep no state, so they go on until the new process serves too.
+	answering, stopAnswering := context.WithCancel(serving)
+	defer stopAnswering()
 	s.follow(serving, tasks)
-	s.serve(serving, tasks)
-	tasks.Go(func() error { return s.campaign(serving, stop) })
 	defer start(stop, s.publishAPIServer)()
-	stopIntercepting := func() {}
-	if s.interceptor != nil {
-		stopIntercepting = s.startIntercepting(lasting)
+
+	tookOver, err := s.standBy(stop, serving, sync.OnceFunc(func() {
+		tasks.Go(func() error { return s.serveStatus(answering) })
+		s.started()
+	}))
+	if stop.Err() != nil && tookOver == nil {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	stopIntercepting := s.startIntercepting(lasting, tookOver != nil)
+	s.active.Store(true)
+	s.serve(serving, answering, tasks)
+	tasks.Go(func() error { return s.campaign(serving, stop) })
+	if tookOver != nil {
+		tookOver()
 	}
 
+	var successor *handover.Successor
 	select {
 	case <-stop.Done():
-		s.drain(serving)
+		successor = s.sockets.process.Begin(serving)
 	case <-serving.Done():
 	}
-	stopIntercepting()
-	s.links.Close()
-	goodbyes := time.After(linkclient.GoodbyeTime)
-	stopServing()
-	err := tasks.Wait()
-	<-goodbyes
-	return err
+	if successor == nil {
+		s.drain(serving)
+		stopIntercepting(false)()
+		return nil
+	}
+	settleRules := stopIntercepting(true)
+	s.handOver(serving, successor)
+	stopAnswering()
+	settleRules()
+	successor.Drain(serving, s.drainTimeout, s.leftOver)
+	return nil
 }
 
 // start runs a task, and returns a function that ends it and waits for it.
@@ -98,32 +120,4 @@ func (s *server) campaign(serving, stop context.Context) error {
 	defer cancel()
 	defer context.AfterFunc(stop, cancel)()
 	return s.election.Run(ctx)
-}
-
-// startIntercepting returns a function that ends it, and settles what becomes of the rules.
-func (s *server) startIntercepting(ctx context.Context) (end func()) {
-	successors := cluster.NewSuccessor(s.client, s.namespace, s.daemonSet, s.nodeName)
-	stopWatching, stopSyncing := start(ctx, successors.Run), start(ctx, s.interceptor.Run)
-	stopForPods := start(ctx, s.interceptPods)
-	return func() {
-		defer stopWatching()
-		stopForPods()
-		stopSyncing()
-		settleRules(ctx, successors.None(ctx))
-	}
-}
-
-func settleRules(ctx context.Context, noSuccessor string) {
-	logger := klog.FromContext(ctx)
-	if noSuccessor == "" {
-		logger.Info("Leaving the interception rules to this host's next server; if none comes, run culvert-server cleanup here")
-		return
-	}
-	ctx, cancel := context.WithTimeout(ctx, cleanupTimeout)
-	defer cancel()
-	if err := dnat.Cleanup(ctx); err != nil {
-		logger.Error(err, "Rules remain; run culvert-server cleanup on this host")
-		return
-	}
-	logger.Info("Removed the interception rules, as no server will follow on this host", "cause", noSuccessor)
 }

@@ -54,7 +54,7 @@ func TestAShellPassesACopyThatIsHeldUp(t *testing.T) {
 					_, err = bulk.Write(block)
 				}
 			}()
-			r.await("the second connection to be relayed", r.replicas[1].links.Relaying)
+			r.await("the second connection to be relayed", func() bool { return r.replicas[1].links.Relays() > 0 })
 			r.await("an echo while the first connection stands still", func() bool {
 				stop.Lock()
 				thaw := time.AfterFunc(300*time.Millisecond, stop.Unlock)

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/time/rate"
+	"k8s.io/klog/v2"
 
 	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/inbound"
@@ -15,24 +16,21 @@ import (
 	"culvert.dev/culvert/pkg/server/internal/linkport"
 )
 
-// serve starts a task for each listener.
-func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
+// recallShare is the part of the handshake rate that agents use to leave the old process.
+const recallShare = 0.8
+
+// serve starts what only the active process does: a task for each listener, and the links to other replicas.
+func (s *server) serve(ctx, answering context.Context, tasks *errgroup.Group) {
+	klog.FromContext(ctx).Info("Serving", "replica", s.links.ID())
 	tasks.Go(func() error { return s.linkPort().Serve(ctx, s.sockets.tcp[&s.link]) })
-	tasks.Go(func() error { return s.serveStatus(ctx) })
 	if s.serves(&s.konnectivity) {
 		tasks.Go(func() error { return s.serveStockAgents(ctx) })
 	}
 	if s.serveDNS {
-		tasks.Go(func() error { return s.newDNS().Serve(ctx, s.sockets.dns, s.sockets.tcp[&s.dns]) })
+		tasks.Go(func() error { return s.newDNS().Serve(answering, s.sockets.dns, s.sockets.tcp[&s.dns]) })
 	}
 
-	doors := &door.Doors{
-		Opener:           s.proxy,
-		Callers:          s.callers,
-		HandshakeTimeout: s.handshakeTimeout,
-		MaxHeaderBytes:   s.maxHeaderBytes,
-		Rejected:         s.rejected,
-	}
+	doors := s.doors
 	tasks.Go(func() error { return doors.ServeName(ctx, s.fenced(&s.name), s.kubeletPort) })
 	tasks.Go(func() error { return doors.ServePlain(ctx, s.fenced(&s.http)) })
 	tasks.Go(func() error { return doors.ServeProxy(ctx, s.fenced(&s.proxyPort)) })
@@ -50,10 +48,11 @@ func (s *server) serve(ctx context.Context, tasks *errgroup.Group) {
 	}
 	s.serveEgress(ctx, tasks, doors)
 	further := &door.NamePorts{Layout: s.layout(), Views: &s.cluster.Views, Doors: doors, Listen: s.listenByName}
-	tasks.Go(func() error {
-		further.Run(ctx)
-		return nil
-	})
+	runAll(ctx, tasks, further.Run, s.links.Run,
+		func(context.Context) { s.links.Recheck() }, // Inherited links may have come under other settings.
+		func(ctx context.Context) { s.links.Recall(ctx, recallShare*float64(s.maxHandshakeRate)) },
+		func(ctx context.Context) { s.sockets.process.Serve(ctx, s.identity) },
+	)
 }
 
 func (s *server) rejected(at door.Kind, source netip.AddrPort, why *refusal.Error) {
@@ -61,7 +60,7 @@ func (s *server) rejected(at door.Kind, source netip.AddrPort, why *refusal.Erro
 }
 
 func (s *server) listenByName(ctx context.Context, number uint16) (net.Listener, error) {
-	listener, err := s.listen(ctx, &port{number: number})
+	listener, err := s.sockets.listenOn(ctx, s.options, &port{name: "listed", number: number})
 	if err != nil {
 		return nil, err
 	}

@@ -2,20 +2,21 @@ package server
 
 import (
 	"context"
-	"crypto/rand"
 	"net/netip"
-	"strings"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/tools/record"
 
+	"culvert.dev/culvert/pkg/internal/daemon"
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/server/internal/access"
 	"culvert.dev/culvert/pkg/server/internal/authority"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/dnat"
+	"culvert.dev/culvert/pkg/server/internal/door"
 	"culvert.dev/culvert/pkg/server/internal/hub"
 	"culvert.dev/culvert/pkg/server/internal/leader"
 	"culvert.dev/culvert/pkg/server/internal/links"
@@ -29,8 +30,9 @@ type server struct {
 	parsed
 	dependencies
 	sockets *sockets
-	// id names this process, which is what owns a session.
-	id string
+	// started lets the startup probe pass, and active is set once no other process is to serve.
+	started func()
+	active  atomic.Bool
 
 	registry *prometheus.Registry
 	events   record.EventBroadcaster
@@ -47,6 +49,7 @@ type server struct {
 
 	// A caller's connection passes through these in this order.
 	callers *access.Callers
+	doors   *door.Doors
 	proxy   *proxy.Proxy
 	links   *links.Registry
 	budget  *link.Budget
@@ -59,7 +62,7 @@ type server struct {
 
 // newServer builds the parts and starts none. Each is given only parts that were built before it.
 func newServer(ctx context.Context, o *options, p parsed, d dependencies, opened *sockets) (*server, error) {
-	s := &server{options: o, parsed: p, dependencies: d, sockets: opened, id: strings.ToLower(rand.Text()[:12]), registry: newRegistry()}
+	s := &server{options: o, parsed: p, dependencies: d, sockets: opened, started: daemon.Starting(ctx), registry: newRegistry()}
 	s.buildReporter(ctx)
 	s.buildCluster(ctx)
 	if err := s.buildAuthority(); err != nil {
@@ -120,7 +123,6 @@ func (s *server) buildProxy() {
 	s.budget = s.plan.Budget()
 	shares := links.NewShares(s.maxStreamsPerLink, s.plan.Places)
 	s.links = links.New(links.Options{
-		ID:            s.id,
 		Identity:      s.identity,
 		Revision:      s.revision,
 		CAProblem:     s.authority.Problem,
@@ -149,6 +151,13 @@ func (s *server) buildProxy() {
 		Reporter:    s.reporter,
 	})
 	s.callers = s.newCallers()
+	s.doors = &door.Doors{
+		Opener:           s.proxy,
+		Callers:          s.callers,
+		HandshakeTimeout: s.handshakeTimeout,
+		MaxHeaderBytes:   s.maxHeaderBytes,
+		Rejected:         s.rejected,
+	}
 }
 
 func (s *server) buildHub() {
@@ -170,5 +179,6 @@ func (s *server) isSelf(endpoint netip.AddrPort) bool {
 	if bound, err := netip.ParseAddr(s.bindAddress); err == nil && !bound.IsUnspecified() {
 		own = endpoint.Addr() == bound
 	}
-	return own && endpoint.Port() == s.link.number
+	listening, _ := netip.ParseAddrPort(s.sockets.tcp[&s.link].Addr().String())
+	return own && endpoint.Port() == listening.Port()
 }

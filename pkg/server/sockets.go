@@ -12,7 +12,9 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"syscall"
 
+	"culvert.dev/culvert/pkg/internal/handover"
 	"culvert.dev/culvert/pkg/internal/socket"
 	"culvert.dev/culvert/pkg/server/internal/dnat"
 )
@@ -20,6 +22,10 @@ import (
 // sockets is all that the server opens before it changes anything, so that a
 // port in use is a plain error at start.
 type sockets struct {
+	process *handover.Process // holds the listeners
+	// listening is unset while another server has the ports.
+	listening bool
+
 	tcp      map[*port]net.Listener
 	dns      net.PacketConn // nil without --dns
 	egress   egressSockets
@@ -29,34 +35,50 @@ type sockets struct {
 }
 
 // open returns the sockets even on error, for the caller to close.
-func (o *options) open(ctx context.Context) (*sockets, error) {
-	s := &sockets{tcp: map[*port]net.Listener{}}
-	for _, p := range o.ports() {
-		if !o.serves(p) {
-			continue
+func (o *options) open(ctx context.Context, process *handover.Process) (s *sockets, err error) {
+	s = &sockets{process: process, tcp: map[*port]net.Listener{}}
+	if s.process.Claim() {
+		if err := s.listen(ctx, o); err != nil && (!errors.Is(err, syscall.EADDRINUSE) || !o.serverRunsHere(ctx)) {
+			return s, err
 		}
-		listener, err := o.listen(ctx, p)
-		if err != nil {
-			return s, inFlag(p.flag(), err)
-		}
-		s.tcp[p], s.opened = listener, append(s.opened, listener)
-	}
-	var err error
-	if o.serveDNS {
-		if s.dns, err = new(net.ListenConfig).ListenPacket(ctx, "udp", hostPort(o.bindAddress, o.dns.number)); err != nil {
-			return s, inFlag(o.dns.flag(), err)
-		}
-		s.opened = append(s.opened, s.dns)
 	}
 	if o.serves(&o.konnectivity) {
 		if s.stockTLS, err = tlsDir(o.stock.tlsDir).server(); err != nil {
 			return s, inFlag("konnectivity-tls-dir", err)
 		}
 	}
-	if err := s.openEgress(ctx, &o.egress); err != nil {
-		return s, err
+	if o.serves(&o.connect) {
+		if s.egress.tls, err = tlsDir(o.egress.tlsDir).mutual(o.egress.clients); err != nil {
+			return s, inFlag("connect-tls-dir", err)
+		}
 	}
 	return s, inFlag("audit-log", s.openAudit(o.auditLog))
+}
+
+// listen opens or inherits each listener. After a failure it can be called again.
+func (s *sockets) listen(ctx context.Context, o *options) (err error) {
+	for _, p := range o.ports() {
+		if !o.serves(p) {
+			continue
+		}
+		if s.tcp[p], err = s.listenOn(ctx, o, p); err != nil {
+			return inFlag(p.flag(), err)
+		}
+	}
+	if address := hostPort(o.bindAddress, o.dns.number); o.serveDNS {
+		s.dns, err = s.process.ListenPacket(ctx, "udp "+address, func() (net.PacketConn, error) {
+			return new(net.ListenConfig).ListenPacket(ctx, "udp", address)
+		})
+		if err != nil {
+			return inFlag(o.dns.flag(), err)
+		}
+	}
+	if s.egress.connect, err = s.listenUnix(ctx, "connect-socket", o.egress.connectSocket); err != nil {
+		return err
+	}
+	s.egress.grpc, err = s.listenUnix(ctx, "grpc-socket", o.egress.grpcSocket)
+	s.listening = err == nil
+	return err
 }
 
 func (s *sockets) openAudit(path string) error {
@@ -75,12 +97,13 @@ func (s *sockets) openAudit(path string) error {
 }
 
 func (s *sockets) close() {
+	s.process.Close()
 	for _, c := range s.opened {
 		_ = c.Close()
 	}
 }
 
-func (o *options) listen(ctx context.Context, p *port) (net.Listener, error) {
+func (s *sockets) listenOn(ctx context.Context, o *options, p *port) (net.Listener, error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // Its sockets lack options that the doors and the link rely on.
 	host := cmp.Or(p.host, o.bindAddress)
@@ -88,25 +111,33 @@ func (o *options) listen(ctx context.Context, p *port) (net.Listener, error) {
 		config.Control = socket.Remote.Control // Its connections are joined, which widens the busy ones.
 	}
 	switch p {
-	case &o.link:
-		config.KeepAlive = -1 // The agent's heartbeat is the only idle traffic.
 	case &o.address:
 		host = "" // The kernel redirects to the address of whichever interface was used.
 	case &o.podsPort:
 		host, config.Control = "", dnat.Transparent(config.Control)
 	}
-	return config.Listen(ctx, "tcp", hostPort(host, p.number))
+	address := hostPort(host, p.number)
+	return s.process.Listen(ctx, p.name+" "+address, func() (net.Listener, error) { return config.Listen(ctx, "tcp", address) })
 }
 
 func hostPort(host string, number uint16) string {
 	return net.JoinHostPort(host, strconv.Itoa(int(number)))
 }
 
-// listenUnix replaces a socket that a killed server left, and nothing else.
-func listenUnix(ctx context.Context, path string) (net.Listener, error) {
+// listenUnix returns nil for an empty path.
+func (s *sockets) listenUnix(ctx context.Context, flag, path string) (net.Listener, error) {
+	if path == "" {
+		return nil, nil
+	}
+	listener, err := s.process.Listen(ctx, flag+" "+path, func() (net.Listener, error) { return replaceUnix(ctx, path) })
+	return listener, inFlag(flag, err)
+}
+
+// replaceUnix replaces a socket that a killed server left, and nothing else.
+func replaceUnix(ctx context.Context, path string) (net.Listener, error) {
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
 		if conn, err := new(net.Dialer).DialContext(ctx, "unix", path); err == nil {
-			return nil, errors.Join(fmt.Errorf("another program listens on %s", path), conn.Close())
+			return nil, errors.Join(fmt.Errorf("another program listens on %s: %w", path, syscall.EADDRINUSE), conn.Close())
 		}
 		_ = os.Remove(path)
 	}

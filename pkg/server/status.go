@@ -34,6 +34,9 @@ func (s *server) ready() error {
 	if s.links.Draining() {
 		return errors.New("stopping")
 	}
+	if !s.active.Load() {
+		return s.proven()
+	}
 	problems := []error{s.cluster.Ready(), s.pods.ready()}
 	if s.interceptor != nil {
 		problems = append(problems, s.interceptor.Ready())
@@ -61,19 +64,23 @@ func (s *server) logReadiness(ctx context.Context) {
 }
 
 func (s *server) serveStatus(ctx context.Context) error {
+	listener := s.sockets.tcp[&s.metrics]
+	if s.sockets.process.AwaitTurn(ctx, listener) != nil {
+		return nil
+	}
 	routes := daemon.StatusRoutes(promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{DisableCompression: true}), s.ready, s.profiling)
 	s.addPages(routes)
 
 	allowed := s.fence(&s.metrics)
 	if s.intercept {
-		return daemon.ServeStatus(ctx, inbound.Fenced(s.sockets.tcp[&s.metrics], allowed), routes)
+		return daemon.ServeStatus(ctx, inbound.Fenced(listener, allowed), routes)
 	}
 	// Off the host's network, the kubelet's probes come from an address of the
 	// network plugin's choosing, which a narrowed list must not lock out.
 	mayProbe := func(source netip.Addr) bool {
 		return access.Private(source) || source.IsLinkLocalUnicast() || allowed(source)
 	}
-	return daemon.ServeStatus(ctx, inbound.Fenced(s.sockets.tcp[&s.metrics], mayProbe), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return daemon.ServeStatus(ctx, inbound.Fenced(listener, mayProbe), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		source, _ := netip.ParseAddrPort(r.RemoteAddr)
 		if r.URL.Path != "/healthz" && r.URL.Path != "/readyz" && !allowed(source.Addr()) {
 			panic(http.ErrAbortHandler)

@@ -40,7 +40,7 @@ func TestTheArchitecturePageNamesCodeThatIsThere(t *testing.T) {
 		receiver, name, file := match[1], match[2], match[3]
 		declaration := `(?m)^(func|type) ` + name + `\b`
 		if receiver != "" {
-			declaration = `(?m)^func \(\w+ \*?` + receiver + `\) ` + name + `\(`
+			declaration = `(?m)^func \(\w+ \*?` + receiver + `(\[\w+\])?\) ` + name + `\(`
 		}
 		if !regexp.MustCompile(declaration).Match(testkit.Must(fs.ReadFile(repository, file))) {
 			t.Errorf("%s does not declare %s", file, match[0])

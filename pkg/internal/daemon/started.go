@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -13,9 +14,9 @@ import (
 // DefaultDrainTimeout is how long a replaced process serves what it could not hand over.
 const DefaultDrainTimeout = 2 * time.Minute
 
-// startedVariable names a file that only this pod sees. Two pods on a host's network share
+// StartedVariable names a file that only this pod sees. Two pods on a host's network share
 // the health port, so a probe of that says nothing of the newer one.
-const startedVariable = "CULVERT_STARTED_FILE"
+const StartedVariable = "CULVERT_STARTED_FILE"
 
 // NewStartedCommand returns the command of a pod's startup probe. It ignores arguments, so
 // that a chart can add --version, at which an image without this command succeeds too.
@@ -25,7 +26,7 @@ func NewStartedCommand() *cobra.Command {
 		Short:              "Succeed once the process in this pod serves, or has shown that it can take over",
 		DisableFlagParsing: true,
 		RunE: func(*cobra.Command, []string) error {
-			if _, err := os.Stat(os.Getenv(startedVariable)); err != nil {
+			if _, err := os.Stat(os.Getenv(StartedVariable)); err != nil {
 				return errors.New("it has not shown yet that it can take over; its log says why")
 			}
 			return nil
@@ -35,14 +36,14 @@ func NewStartedCommand() *cobra.Command {
 
 // Starting makes the startup probe fail, until started is called.
 func Starting(ctx context.Context) (started func()) {
-	path := os.Getenv(startedVariable)
+	path := os.Getenv(StartedVariable)
 	if path == "" {
 		return func() {}
 	}
 	_ = os.Remove(path) // An earlier container of this pod may have left it.
-	return func() {
+	return sync.OnceFunc(func() {
 		if err := os.WriteFile(path, nil, 0o600); err != nil {
-			klog.FromContext(ctx).Error(err, "The startup probe will fail; set $"+startedVariable+" to a file that this process may write")
+			klog.FromContext(ctx).Error(err, "The startup probe will fail; set $"+StartedVariable+" to a file that this process may write")
 		}
-	}
+	})
 }

@@ -51,8 +51,16 @@ func ServeStatus(ctx context.Context, listener net.Listener, routes http.Handler
 		MaxHeaderBytes: 16 << 10,
 		ErrorLog:       log.New(io.Discard, "", 0),
 	}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.Serve(inbound.Limited(listener, maxStatusConnections, maxStatusConnectionsPerSource)); !errors.Is(err, http.ErrServerClosed) {
+	// A request that has begun is answered: the next may go to a new process, on the same socket.
+	defer func() {
+		finishing, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		if server.Shutdown(finishing) != nil {
+			_ = server.Close()
+		}
+	}()
+	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
+	if err := server.Serve(inbound.Limited(listener, maxStatusConnections, maxStatusConnectionsPerSource)); !errors.Is(err, net.ErrClosed) {
 		return fmt.Errorf("serving health and metrics: %w", err)
 	}
 	return nil

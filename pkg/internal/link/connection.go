@@ -54,6 +54,12 @@ type connection struct {
 	settings   tcpSettings
 	invited    bool // the acceptor has allowed a second connection
 	lingering  *time.Timer
+
+	// These serve a hand-over; see transfer_pipe.go.
+	pipe       net.Conn // to the new process
+	nextWriter func()
+	piped      bool // conn leads to the peer through the old process
+	local      bool // conn ends at the old or the new process
 }
 
 func newConnection(conn net.Conn) *connection {

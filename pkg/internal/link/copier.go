@@ -19,6 +19,7 @@ type copier struct {
 	opposite *copier
 	watch    *socket.Watch // on from, while this copier does not read it
 	copied   atomic.Int64
+	owed     []byte // read but not written, around a hand-over
 
 	done bool // guarded by the join's lock
 
@@ -35,12 +36,19 @@ func (c *copier) init(j *join, from, to *side, opposite *copier) {
 // run copies to the end of the source, and returns when the join is over.
 func (c *copier) run() {
 	var readErr, writeErr error
-	if c.from.stream != nil {
+	if len(c.owed) > 0 {
+		c.watch.Start()
+		writeErr = c.writeOrOwe(c.owed)
+	}
+	switch {
+	case writeErr != nil:
+	case c.from.stream != nil:
 		readErr, writeErr = c.from.stream.copyTo(c)
-	} else {
+	default:
 		readErr, writeErr = c.copyFromReader()
 	}
 	c.finish(readErr, writeErr)
+	c.join.copied()
 	// Nobody reads the source any more, but the other direction may go on.
 	c.watch.Start()
 	<-c.join.over
@@ -135,6 +143,13 @@ func (c *copier) write(p []byte, wait bool) (n int, err error) {
 	}
 	c.copied.Add(int64(n))
 	return n, c.writeErr
+}
+
+// writeOrOwe keeps what it could not write.
+func (c *copier) writeOrOwe(p []byte) error {
+	n, err := c.write(p, true)
+	c.owed = append([]byte(nil), p[n:]...)
+	return err
 }
 
 func (c *copier) closeWrite() error {

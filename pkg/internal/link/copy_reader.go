@@ -2,6 +2,8 @@ package link
 
 import (
 	"cmp"
+	"errors"
+	"io"
 	"math"
 )
 
@@ -43,7 +45,11 @@ func (c *copier) copyFromReader() (readErr, writeErr error) {
 	if st := c.to.stream; st != nil {
 		st.cancelReadAhead()
 	}
-	if writeErr != nil {
+	if errors.Is(writeErr, errWriteEnded) { // The old process had copied to the end.
+		return io.EOF, nil
+	}
+	// After an interruption the next process reads the end of file again, but not a reset.
+	if writeErr != nil && (readErr == nil || readErr == io.EOF || !interruption(writeErr)) { //nolint:errorlint // As in finish.
 		return nil, writeErr
 	}
 	return readErr, nil
@@ -135,7 +141,7 @@ func (r *readCopier) send() error {
 		r.copied.Add(int64(n))
 		return err
 	default:
-		_, err := r.write(buffer.unread(), true)
+		err := r.writeOrOwe(buffer.unread())
 		r.to.socket.Flush(math.MaxInt)
 		return err
 	}

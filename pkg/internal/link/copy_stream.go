@@ -21,6 +21,8 @@ func (st *Stream) copyTo(c *copier) (readErr, writeErr error) {
 			readErr = net.ErrClosed
 		case st.delivering:
 			st.session.wait(&st.readable)
+		case st.interrupted:
+			readErr = errInterrupted
 		case !st.inbox.empty() && c.to.stream != nil && st.inbox.head.read >= maxDataHeader:
 			writeErr = st.forward()
 		case !st.inbox.empty():
@@ -117,7 +119,7 @@ func (st *Stream) deliverDirectly() {
 	if st.joined != nil && st.joined.to.direct && !st.joined.risksAnswer() {
 		_ = st.deliver(false) // After an error the data stays, and copyTo meets the error again.
 	}
-	if !st.inbox.empty() || st.gotEnd || st.flushDue() || st.err != nil || st.closed {
+	if !st.inbox.empty() || st.gotEnd || st.flushDue() || st.err != nil || st.closed || st.interrupted {
 		st.readable.Broadcast()
 	}
 }

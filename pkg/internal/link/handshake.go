@@ -204,6 +204,10 @@ func (s *Session) attach(c *connection, peer hello, replaced *Session) (*Session
 	}
 	s.mu.Lock()
 	defer s.unlock()
+	if s.handedOver && !c.local {
+		go c.close()
+		return nil, ErrHandedOver
+	}
 	if s.state == Closed {
 		go c.close()
 		return nil, fmt.Errorf("the session ended while it was being resumed: %w", s.err)

@@ -2,6 +2,7 @@ package link
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -22,7 +23,8 @@ import (
 //
 // A side with a Finish method is closed with that after a clean end.
 // If a net.Conn has a SyscallConn method, Join may use that socket directly.
-// Buffers come from the budget of a side that is a Stream.
+// Buffers come from the budget of a side that is a Stream. If both are, the caller is
+// confirmed once the target is.
 func Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err error) {
 	return (*Budget)(nil).Join(caller, target)
 }
@@ -30,7 +32,10 @@ func Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err erro
 // Join is the function Join, with buffers from b if neither side is a Stream.
 // A nil b is the default, as in a Config.
 func (b *Budget) Join(caller, target io.ReadWriteCloser) (toTarget, toCaller int64, err error) {
-	j := newJoin(cmp.Or(b, NewBudget(defaultBudget)), caller, target)
+	return newJoin(b, caller, target, [2]savedSide{}).run()
+}
+
+func (j *join) run() (toTarget, toCaller int64, err error) {
 	// An idle stream costs mostly goroutine stacks, so one direction runs on this goroutine.
 	// Prefer the one that reads a Stream, since it needs less stack.
 	here, there := &j.toTarget, &j.toCaller
@@ -108,10 +113,16 @@ type join struct {
 	ending bool
 	err    error
 	over   chan struct{} // closed once both sides are
+
+	// These serve a hand-over; see transfer_join.go.
+	copying  int           // copiers that may still move bytes
+	stopped  chan struct{} // nil until it is interrupted
+	reported bool
 }
 
-func newJoin(budget *Budget, caller, target io.ReadWriteCloser) *join {
-	j := &join{budget: budget, over: make(chan struct{})}
+// newJoin goes on from saved, which is zero unless the join comes from another process.
+func newJoin(budget *Budget, caller, target io.ReadWriteCloser, saved [2]savedSide) *join {
+	j := &join{budget: cmp.Or(budget, NewBudget(defaultBudget)), over: make(chan struct{}), copying: 2}
 	j.caller.init(caller)
 	j.target.init(target)
 	j.toTarget.init(j, &j.caller, &j.target, &j.toCaller)
@@ -121,13 +132,31 @@ func newJoin(budget *Budget, caller, target io.ReadWriteCloser) *join {
 			j.budget = c.to.stream.mux.budget.Budget
 		}
 	}
-	for _, c := range []*copier{&j.toTarget, &j.toCaller} {
-		c.from.receiveBuffer.growEarly(j.budget)
+	for i, c := range []*copier{&j.toCaller, &j.toTarget} {
+		c.owed = saved[i].Owed
+		c.copied.Store(saved[i].Written)
+		c.to.receiveBuffer.inherit(j.budget, saved[i].FirstBuffer)
+		c.to.receiveBuffer.growEarly(j.budget)
 		if c.to.stream != nil {
 			c.to.stream.setOnStop(c.stopped)
 		}
 	}
+	if near, far := j.caller.stream, j.target.stream; near != nil && far != nil {
+		go func() {
+			if far.Confirmed(context.Background()) == nil { // The join's end ends the wait.
+				near.Confirm()
+			}
+		}()
+	}
 	return j
+}
+
+// copied records that a copier moves no more bytes.
+func (j *join) copied() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.copying--
+	j.reportStop()
 }
 
 // done records that c has nothing more to deliver. After both, it closes the sides.
@@ -136,6 +165,7 @@ func (j *join) done(c *copier) {
 	c.done = true
 	last := c.opposite.done && !j.ending
 	j.ending = j.ending || last
+	j.reportStop()
 	j.mu.Unlock()
 	if !last {
 		return
@@ -152,12 +182,13 @@ func (j *join) done(c *copier) {
 
 func (j *join) fail(err error) {
 	j.mu.Lock()
-	late := j.ending
-	j.ending = true
-	j.mu.Unlock()
-	if late {
+	if j.ending || j.stopped != nil && interruption(err) {
+		j.mu.Unlock()
 		return
 	}
+	j.ending = true
+	j.reportStop()
+	j.mu.Unlock()
 	why, ok := errors.AsType[*Error](err)
 	if !ok {
 		why = &Error{CodeAborted, err.Error()}

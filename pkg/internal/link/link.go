@@ -19,6 +19,8 @@
 //     go over a second connection (duplicate.go, second.go).
 //   - The peer's Session reads them into the stream's inbox (receive.go, mux.go),
 //     and its Join copies them to a socket (copy_stream.go).
+//
+// transfer.go moves all of that to a new process.
 package link
 
 import (

@@ -60,6 +60,9 @@ func (s *Session) readFailed(c *connection, err error) {
 		if c.lingering != nil {
 			c.lingering.Stop()
 		}
+		if c.pipe != nil {
+			defer c.pipe.Close()
+		}
 		defer c.close()
 	case errors.As(err, &violation) && violation.Code == CodeProtocol:
 		s.close(violation)
@@ -96,6 +99,9 @@ func (s *Session) bytesArrived(c *connection, bytes int) {
 func (s *Session) receive(c *connection, fr frame) (tell func()) {
 	s.mu.Lock()
 	defer s.unlock()
+	if c.pipe != nil {
+		return func() { c.copyToPipe(fr) }
+	}
 	if s.conn == c && fr.kind >= firstSequenced {
 		if violation := s.receiveSequenced(c, fr); violation != nil {
 			s.close(violation)
@@ -201,9 +207,10 @@ func (s *Session) apply(fr frame) (*Stream, *Error) {
 	if st == nil || fr.kind != kindOpen {
 		return st, violation
 	}
-	st.session = s
-	s.handlers++
-	go s.serve(st)
+	if st.session, st.unserved = s, s.held; !s.held {
+		s.handlers++
+		go s.serve(st)
+	}
 	return nil, nil
 }
 

@@ -36,6 +36,14 @@ func (r *receiveBuffer) init(s socket.Socket) {
 	r.size = r.initial
 }
 
+// inherit charges what the buffer grew by in another process, from its first size there.
+func (r *receiveBuffer) inherit(budget *Budget, first socket.ReceiveBuffer) {
+	if first > 0 && first < r.size {
+		r.initial, r.charged = first, int(r.size-first)
+		budget.held.Add(int64(r.charged))
+	}
+}
+
 // growable needs the lock.
 func (r *receiveBuffer) growable() bool {
 	return r.initial > 0 && r.initial <= socket.Remote && r.size < maxReceiveBuffer
@@ -69,7 +77,7 @@ func (r *receiveBuffer) fullRead() int {
 func (r *receiveBuffer) growEarly(budget *Budget) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.growable() {
+	if r.growable() && r.size < earlyReceiveBuffer {
 		r.grow(budget, forEarlyGrowth, earlyReceiveBuffer)
 	}
 }

@@ -35,7 +35,7 @@ func (s *Session) AddSecond(ctx context.Context, conn net.Conn, meta Meta) error
 			return err
 		}
 		theirs, err := c.readHello()
-		if err == nil && (!theirs.second || theirs.session != s.id) {
+		if err == nil && (!theirs.second || theirs.session != s.id || s.id == "") {
 			return errWrongHello()
 		}
 		return err
@@ -44,6 +44,16 @@ func (s *Session) AddSecond(ctx context.Context, conn net.Conn, meta Meta) error
 		return err
 	}
 	return s.attachSecond(c)
+}
+
+// Try returns nil if the acceptor would start a session on conn, and closes conn. It offers
+// that as the second connection of no session, so it displaces none.
+func Try(ctx context.Context, conn net.Conn, meta Meta) error {
+	err := (&Session{}).AddSecond(ctx, conn, meta)
+	if why, ok := errors.AsType[*Error](err); ok && why.Code == errNoFirst.Code {
+		return nil
+	}
+	return err
 }
 
 // answerSecond is the acceptor's half of AddSecond's handshake. held is the peer's session, if any.

@@ -57,7 +57,9 @@ func (s *Session) writeLoop(c *connection) {
 	for s.hasWork(c) {
 		s.writeOnce(c)
 	}
-	c.writing = false
+	if c.writing = false; c.nextWriter != nil {
+		go c.nextWriter()
+	}
 }
 
 // writeInline does one write on the caller's goroutine, if one is due and no
@@ -70,7 +72,7 @@ func (s *Session) writeInline() bool {
 	c.writing = true
 	s.writeOnce(c)
 	if s.conn != c {
-		go s.writeLoop(c) // A goodbye may be waiting.
+		go s.writeLoop(c) // A goodbye, or the next writer, may be waiting.
 	} else {
 		c.writing = false
 	}

@@ -46,6 +46,10 @@ type Session struct {
 	duplicator duplicator
 	duplicates duplicates
 
+	// These serve a hand-over; see transfer.go.
+	held, handedOver bool
+	local            bool // the peer is the process before or after this one
+
 	timer                                     *time.Timer
 	timerAt, expireAt, releaseAt, secondUntil time.Duration
 }
@@ -80,6 +84,9 @@ func (s *Session) Open(target Target) (*Stream, error) {
 	target.Meta = maps.Clone(target.Meta)
 	s.mu.Lock()
 	defer s.unlock()
+	if s.handedOver {
+		return nil, ErrHandedOver
+	}
 	if s.conn == nil {
 		return nil, s.err
 	}
@@ -248,6 +255,10 @@ func (s *Session) suspend(cause string) {
 	s.dropSecond()
 	s.expireAt = s.now() + s.config.ResumeWindow
 	why := &Error{CodeLinkLost, "the link's connection was lost: " + cause}
+	if s.local {
+		s.close(why)
+		return
+	}
 	s.mux.failUnconfirmed(why)
 	s.setState(Suspended, why)
 }
@@ -257,7 +268,7 @@ func (s *Session) setState(state State, why *Error) {
 		return
 	}
 	s.state, s.err = state, why
-	if s.config.OnState == nil {
+	if s.config.OnState == nil || s.handedOver {
 		return
 	}
 	change := stateChange{state: state}

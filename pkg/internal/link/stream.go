@@ -52,6 +52,10 @@ type Stream struct {
 	delivering bool    // a chunk from the inbox is being written out, unlocked
 	joined     *copier // where Join wants the data
 	queued     int     // written to that copier's socket, and perhaps still there
+
+	// These serve a hand-over; see transfer.go.
+	unserved, interrupted, moved bool
+	unsent                       []byte // the rest of an interrupted write's buffer
 }
 
 // Target returns what the opener asked for.
@@ -162,6 +166,8 @@ func (st *Stream) awaitData() error {
 			return st.err
 		case st.closed:
 			return net.ErrClosed
+		case st.interrupted:
+			return errInterrupted
 		case !st.inbox.empty():
 			return nil
 		case st.gotEnd:
@@ -211,7 +217,7 @@ func (st *Stream) write(p []byte, buffer *chunk) (int, error) {
 		s.wait(&st.writable)
 	}
 	if err := st.writeError(); err != nil {
-		buffer.free()
+		st.freeBuffer(buffer, p)
 		return 0, err
 	}
 	st.confirm()
@@ -224,7 +230,7 @@ func (st *Stream) write(p []byte, buffer *chunk) (int, error) {
 		}
 	}
 	n := len(p) - len(st.pending)
-	st.buffer.free()
+	st.freeBuffer(st.buffer, st.pending)
 	st.pending, st.buffer, st.writing = nil, nil, false
 	st.mux.schedule(st)
 	st.writable.Broadcast()
@@ -232,6 +238,14 @@ func (st *Stream) write(p []byte, buffer *chunk) (int, error) {
 		return n, st.writeError()
 	}
 	return n, nil
+}
+
+// freeBuffer frees a write's buffer, of which rest was not sent.
+func (st *Stream) freeBuffer(buffer *chunk, rest []byte) {
+	if st.interrupted && buffer != nil {
+		st.unsent = append(st.unsent, rest...)
+	}
+	buffer.free()
 }
 
 func (st *Stream) writeError() error {
@@ -244,6 +258,8 @@ func (st *Stream) writeError() error {
 		return errWriteEnded
 	case st.gotStop:
 		return errPeerClosed
+	case st.interrupted:
+		return errInterrupted
 	}
 	return nil
 }
@@ -278,7 +294,7 @@ func (st *Stream) Close() error {
 	st.session.mu.Lock()
 	defer st.session.unlock()
 	switch {
-	case st.closed || st.err != nil:
+	case st.closed || st.err != nil || st.moved:
 	case len(st.pending) > 0 && !st.gotStop, !st.confirmed && !st.mux.openedHere(st.id):
 		st.reset(&Error{CodeAborted, "the stream was closed before it was complete"})
 	default:
@@ -301,7 +317,9 @@ func (st *Stream) Reset(why *Error) {
 	}
 	st.session.mu.Lock()
 	defer st.session.unlock()
-	st.reset(why)
+	if !st.moved {
+		st.reset(why)
+	}
 }
 
 func (st *Stream) reset(why *Error) {

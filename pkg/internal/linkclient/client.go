@@ -80,6 +80,10 @@ type Client struct {
 	reconsider  latest.Bell // the next attempt may go better than the last
 	wantsSecond latest.Bell
 	repeats     *throttle.Repeats
+	// leaving ends for a hand-over, and left is closed when Run has returned.
+	leaving context.Context
+	leave   context.CancelFunc
+	left    chan struct{}
 
 	mu      sync.Mutex
 	current *connection // nil until the first link
@@ -106,10 +110,10 @@ type notice struct {
 type connection struct {
 	session   *link.Session
 	address   transport.Address
-	indirect  bool          // through a proxy or a WebSocket
-	mtu       int           // zero unless packets must be small
-	roundTrip time.Duration // what TLS took
-	ours      *tls.Certificate
+	indirect  bool             // through a proxy or a WebSocket
+	mtu       int              // zero unless packets must be small
+	roundTrip time.Duration    // what TLS took
+	ours      *tls.Certificate // nil if the session came from another process
 	theirs    serverCertificate
 	greeting  protocol.Greeting // guarded by Client.mu
 }
@@ -128,7 +132,9 @@ func New(options Options) *Client {
 		problem:     errors.New("no attempt to link has finished yet"),
 		stopProbe:   func() {},
 		schedule:    schedule{maxRetry: options.MaxRetry},
+		left:        make(chan struct{}),
 	}
+	c.leaving, c.leave = context.WithCancel(context.Background())
 	c.options.Link.OnState = c.stateChanged
 	c.options.Link.OnNotice = c.noticed
 	c.options.Link.OnWantSecond = c.secondWanted
@@ -151,10 +157,12 @@ func (c *Client) Reconsider() { c.reconsider.Ring() }
 
 // Run keeps the link until ctx ends, and then closes it. Call it once.
 func (c *Client) Run(ctx context.Context) {
+	defer close(c.left)
 	defer c.closeAll()
-	if c.options.Serve != nil {
-		c.options.Link.OnStream = func(_ *link.Session, stream *link.Stream) { c.options.Serve(ctx, stream) }
-	}
+	c.options.Link = c.linkConfig(ctx)
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(c.leaving, stop)()
 	var seconds sync.WaitGroup
 	defer seconds.Wait()
 	seconds.Go(func() { c.addSeconds(ctx) })
@@ -181,6 +189,14 @@ func (c *Client) Run(ctx context.Context) {
 			c.schedule.dueNow()
 		}
 	}
+}
+
+func (c *Client) linkConfig(ctx context.Context) link.Config {
+	config := c.options.Link
+	if c.options.Serve != nil {
+		config.OnStream = func(_ *link.Session, stream *link.Stream) { c.options.Serve(ctx, stream) }
+	}
+	return config
 }
 
 // situation reads the state of the link, after ending one whose server can no
@@ -213,7 +229,7 @@ func (c *Client) situation(now time.Time) situation {
 		s.need, s.urgent, s.doubted = needLink, current.session.Streams() > 0, state == link.Doubted
 	case greeting.Draining && !c.options.Stay:
 		s.need = needMove
-	case greeting.Redial, now.After(current.theirs.refreshAt), ours != nil && !slices.Equal(ours.Certificate[0], current.ours.Certificate[0]):
+	case greeting.Redial, current.ours == nil, now.After(current.theirs.refreshAt), ours != nil && !slices.Equal(ours.Certificate[0], current.ours.Certificate[0]):
 		s.need = needHandshake
 	case err != nil: // Without addresses, the link stays as it is.
 	case s.viaAPIServer && len(viaAPIServer) == 0, !s.viaAPIServer && len(direct) == 0:
@@ -292,20 +308,24 @@ func (c *Client) logLoss(logger klog.Logger) {
 }
 
 func (c *Client) failed(logger klog.Logger, err error) {
-	c.mu.Lock()
-	c.problem = err
-	c.mu.Unlock()
-	_, down := c.Linked()
 	message := "Not linked; will keep trying"
-	if down == nil {
+	if c.recordFailure(err) {
 		message = "Could not replace the link's connection; will keep trying"
 	}
 	if c.repeats.Allow(message + throttle.Gist(err.Error())) {
 		logger.Info(message, "cause", err)
 	}
+}
+
+func (c *Client) recordFailure(err error) (stillLinked bool) {
+	c.mu.Lock()
+	c.problem = err
+	c.mu.Unlock()
+	_, down := c.Linked()
 	if down != nil && c.options.Failed != nil {
 		c.options.Failed(err)
 	}
+	return down == nil
 }
 
 func (c *Client) stateChanged(session *link.Session, state link.State, cause error) {
@@ -364,6 +384,9 @@ func (c *Client) endStranded() {
 }
 
 func (c *Client) closeAll() {
+	if c.leaving.Err() != nil {
+		return
+	}
 	c.mu.Lock()
 	if c.current != nil {
 		c.draining = append(c.draining, c.current.session)

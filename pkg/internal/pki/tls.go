@@ -10,6 +10,8 @@ import (
 const (
 	// linkProtocol is the ALPN name of a link.
 	linkProtocol = "culvert/1"
+	// handoverProtocol keeps a link's handshake from being passed off as a hand-over's.
+	handoverProtocol = "culvert-handover/1"
 	// ownerPrefix starts a further ALPN name, which is never chosen.
 	ownerPrefix = "culvert-owner/"
 )
@@ -109,4 +111,25 @@ func verifyConnection(credentials Credentials, state tls.ConnectionState, role R
 		return errWrongProtocol
 	}
 	return nil
+}
+
+// HandoverTLS is for both ends of a hand-over. It accepts only this process's own role and name.
+func HandoverTLS(credentials Credentials) *tls.Config {
+	config := baseTLS()
+	config.NextProtos = []string{handoverProtocol}
+	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(credentials) }
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current(credentials) }
+	config.ClientAuth, config.InsecureSkipVerify = tls.RequireAnyClientCert, true
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		ours, err := current(credentials)
+		if err != nil {
+			return err
+		}
+		self, _ := IdentityOf(ours.Leaf) // A zero one matches no peer.
+		if peer, err := Peer(state); err != nil || peer.Role != self.Role || peer.Name != self.Name || state.NegotiatedProtocol != handoverProtocol {
+			return cmp.Or(err, errors.New("the other process is not this node's "+string(self.Role)))
+		}
+		return credentials.Trust().Verify(state.PeerCertificates, self.Role)
+	}
+	return config
 }

@@ -157,7 +157,7 @@ func (s Socket) TCPInfo() (measured TCPInfo) {
 	return measured
 }
 
-// Flush waits until there is no Backlog, or the socket has failed or is closed.
+// Flush waits until there is no Backlog, or the socket has failed, is closed or has passed its deadline.
 func (s Socket) Flush(inFlight int) {
 	if s.Backlog(inFlight) == 0 {
 		return
@@ -169,9 +169,11 @@ func (s Socket) Flush(inFlight int) {
 		s.LimitUnsent(1)
 	}
 	defer s.setSendLimit()
-	_ = s.raw.Write(func(fd uintptr) bool { return poll(int(fd), unix.POLLOUT) != 0 })
+	emptied := func() bool {
+		return s.raw.Write(func(fd uintptr) bool { return poll(int(fd), unix.POLLOUT) != 0 }) == nil
+	}
 	// No event tells of an acknowledgement, so poll for the rest.
-	for pause := time.Millisecond; s.Backlog(inFlight) > 0 && !s.HungUp(); pause = min(2*pause, time.Second/4) {
+	for pause := time.Millisecond; emptied() && s.Backlog(inFlight) > 0 && !s.HungUp(); pause = min(2*pause, time.Second/4) {
 		time.Sleep(pause)
 	}
 }

@@ -28,6 +28,21 @@ func (u *unixConn) Read(p []byte) (int, error) {
 	return Direct(u).Read(ownBuffer(p), len(p))
 }
 
+// Peeked reports whether the first byte in the queue of conn's socket has been read already.
+func Peeked(conn net.Conn) bool {
+	u, ok := As[*unixConn](conn)
+	return ok && u.peeked
+}
+
+// Inherit is Adopt for a connection from another process, which said what Peeked.
+func Inherit(conn net.Conn, peeked bool) net.Conn {
+	conn = Adopt(conn)
+	if u, ok := conn.(*unixConn); ok {
+		u.peeked = peeked
+	}
+	return conn
+}
+
 type ownBuffer []byte
 
 func (b ownBuffer) AcquireBuffer() []byte { return b }

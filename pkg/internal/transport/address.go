@@ -23,15 +23,15 @@ const (
 // Address is one way to reach a server. It is comparable.
 type Address struct {
 	// Scheme is "ws", "wss", or empty for the link directly on TCP.
-	Scheme string
+	Scheme string `json:"scheme,omitempty"`
 	// Host is a lower-case name, or an IP address without brackets.
-	Host string
-	Port uint16
+	Host string `json:"host"`
+	Port uint16 `json:"port"`
 	// Path is a WebSocket's escaped path and query.
-	Path string
+	Path string `json:"path,omitempty"`
 	// APIServer marks a WebSocket that the apiserver carries. No parsed text sets
 	// it, since it makes a Dialer show its credentials.
-	APIServer bool
+	APIServer bool `json:"apiServer,omitempty"`
 }
 
 // ParseAddress parses HOST, HOST:PORT, an IPv6 address with or without brackets,

@@ -45,6 +45,13 @@ func (l *loop) Ready() error {
 	return l.problem
 }
 
+// Inherit takes the rules to be in place until the first sync, as the old process left them.
+func (l *loop) Inherit() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.problem = nil
+}
+
 // await returns once a sync that began after the call has ended, or ctx has.
 func (l *loop) await(ctx context.Context) {
 	l.mu.Lock()

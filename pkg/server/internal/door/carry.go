@@ -55,6 +55,7 @@ func (d *Doors) carry(ctx context.Context, c *caller, request proxy.Request, con
 		conn = newChunkedConn(c.conn, c.read)
 	}
 	c.read = nil
+	c.opened()
 	_ = path.Join(conn) // The proxy reports how its paths end.
 	return nil
 }

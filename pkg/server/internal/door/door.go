@@ -22,6 +22,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -51,6 +52,16 @@ type Doors struct {
 
 	setUp   sync.Once
 	refuser *refuser
+	opening atomic.Int64
+	retired context.Context
+	retire  context.CancelFunc
+}
+
+func (d *Doors) init() {
+	d.setUp.Do(func() {
+		d.refuser = newRefuser(d.HandshakeTimeout, d.MaxHeaderBytes)
+		d.retired, d.retire = context.WithCancel(context.Background())
+	})
 }
 
 // caller is one accepted connection.
@@ -65,6 +76,8 @@ type caller struct {
 	chunked bool
 	// status is set while the caller sends plain HTTP requests.
 	status func(refusal.Reason) int
+	// opened takes it out of the count of Opening.
+	opened func()
 }
 
 // request asks for a host and port. header is what the caller sent, if it speaks
@@ -81,11 +94,13 @@ func (c *caller) request(host string, port uint16, header http.Header) proxy.Req
 // serve owns each connection: it is closed when handle returns, and reset when
 // ctx ends.
 func (d *Doors) serve(ctx context.Context, l net.Listener, door Kind, handle func(context.Context, *caller)) error {
-	d.setUp.Do(func() { d.refuser = newRefuser(d.HandshakeTimeout, d.MaxHeaderBytes) })
+	d.init()
 	return inbound.Serve(ctx, l, func(ctx context.Context, conn net.Conn) {
 		conn = socket.Adopt(conn)
 		defer context.AfterFunc(ctx, func() { socket.Reset(conn) })()
-		c := &caller{conn: conn, door: door, source: inbound.Source(conn)}
+		d.opening.Add(1)
+		c := &caller{conn: conn, door: door, source: inbound.Source(conn), opened: sync.OnceFunc(func() { d.opening.Add(-1) })}
+		defer c.opened()
 		c.standing = d.Callers.Standing(string(door), c.source.Addr())
 		if leave, err := d.Callers.Enter(c.source.Addr(), c.standing); err != nil {
 			d.refuser.refuse(ctx, c, inbound.Local(conn).Addr().String(), d.reject(c, refusal.From(err)))

@@ -44,6 +44,7 @@ func plainStatus(reason refusal.Reason) int {
 // the handler that took it over has returned. status gives that of each refusal.
 func (d *Doors) serveRequests(ctx context.Context, c *caller, status func(refusal.Reason) int) {
 	c.status = status
+	c.opened()
 	l := &loan{conn: inbound.Replay(socket.Finishing(c.conn), c.read), address: c.conn.LocalAddr(), returned: make(chan struct{})}
 	c.read = nil
 	giveBack := sync.OnceFunc(func() { close(l.returned) })
@@ -75,6 +76,7 @@ func (d *Doors) serveRequests(ctx context.Context, c *caller, status func(refusa
 		MaxHeaderBytes:               d.MaxHeaderBytes,
 		DisableGeneralOptionsHandler: true,
 	}
+	defer context.AfterFunc(d.retired, func() { server.SetKeepAlivesEnabled(false) })()
 	_ = server.Serve(l) // Always net.ErrClosed.
 }
 

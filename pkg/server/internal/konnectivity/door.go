@@ -76,7 +76,9 @@ func (d *Door) Serve(ctx context.Context, listener net.Listener) error {
 func serve(ctx context.Context, server *grpc.Server, listener net.Listener) error {
 	defer server.Stop()
 	defer context.AfterFunc(ctx, server.Stop)()
-	if err := server.Serve(listener); err != nil && ctx.Err() == nil {
+	if err := server.Serve(listener); errors.Is(err, net.ErrClosed) {
+		<-ctx.Done() // The calls go on.
+	} else if err != nil && ctx.Err() == nil {
 		return fmt.Errorf("serving gRPC on %s: %w", listener.Addr(), err)
 	}
 	return nil

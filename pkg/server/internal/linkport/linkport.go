@@ -59,6 +59,9 @@ func (p *Port) handle(ctx context.Context, accepted net.Conn, config *tls.Config
 		return
 	}
 	defer leave()
+	if tcp, ok := accepted.(*net.TCPConn); ok {
+		_ = tcp.SetKeepAlive(false) // Heartbeats are the only idle traffic.
+	}
 	if p.BBR {
 		socket.UseBBR(accepted)
 	}
@@ -88,7 +91,7 @@ func (p *Port) handle(ctx context.Context, accepted net.Conn, config *tls.Config
 	}
 	if relay := p.Links.Relay(limited, owner); relay != nil {
 		leave() // The owner limits the handshake.
-		relay(conn)
+		relay(ctx, conn)
 		return
 	}
 

@@ -57,10 +57,14 @@ func newEntry(identity pki.Identity, chain []*x509.Certificate) *entry {
 // still resumes its own sessions.
 func (r *Registry) unavailable(role pki.Role, owner string) *link.Error {
 	cause := r.options.Cluster.Ready()
-	if r.draining.Load() && owner != r.options.ID {
+	switch {
+	case r.successor.Load() != nil:
+		cause = errors.New("it is handing over to a new process")
+	case role == pki.Server:
+		return nil
+	case r.draining.Load() && owner != r.ID():
 		cause = errors.New("it is stopping")
-	}
-	if cause == nil || role == pki.Server {
+	case cause == nil:
 		return nil
 	}
 	return &link.Error{Code: link.CodeShutdown, Message: "this replica takes no agent now: " + cause.Error()}
@@ -75,9 +79,7 @@ func (r *Registry) accept(ctx context.Context, conn net.Conn, e *entry) error {
 		}
 		return err
 	}
-	e.expiry = time.AfterFunc(time.Until(e.identity.Expires), func() {
-		e.session.Close(&link.Error{Code: protocol.CodeStaleIdentity, Message: "the " + e.noun() + "'s certificate expired without being renewed"})
-	})
+	e.expireWithCertificate()
 	r.install(e)
 	r.changed(event, e, nil)
 	r.makeRoom(e)
@@ -86,6 +88,9 @@ func (r *Registry) accept(ctx context.Context, conn net.Conn, e *entry) error {
 	if why := r.objection(e.identity); why != nil {
 		e.session.Close(why)
 	}
+	if event == "linked" && r.successor.Load() != nil {
+		e.session.Close(link.ErrHandedOver)
+	}
 	if e.session.State() == link.Closed {
 		r.stateChanged(e.id.Role, e.session, link.Closed, e.session.Err())
 	}
@@ -93,6 +98,12 @@ func (r *Registry) accept(ctx context.Context, conn net.Conn, e *entry) error {
 		_ = e.session.Notify(now.Meta())
 	}
 	return nil
+}
+
+func (e *entry) expireWithCertificate() {
+	e.expiry = time.AfterFunc(time.Until(e.identity.Expires), func() {
+		e.session.Close(&link.Error{Code: protocol.CodeStaleIdentity, Message: "the " + e.noun() + "'s certificate expired without being renewed"})
+	})
 }
 
 // handshake gives e its session. Only the peer's own is on offer, so none can resume another's.
@@ -149,12 +160,17 @@ func (r *Registry) install(e *entry) {
 		delete(r.bySession[e.id.Role], old.session)
 	}
 	r.historyOf(e).shookHands(e, old)
-	r.accepted.put(e.id, e)
-	r.bySession[e.id.Role][e.session] = e
+	r.file(e)
 	r.mu.Unlock()
 	if old != nil && old.session != e.session {
 		old.session.Close(&link.Error{Code: link.CodeReplaced, Message: "another " + e.noun() + " linked under this name"})
 	}
+}
+
+// file needs r.mu held.
+func (r *Registry) file(e *entry) {
+	r.accepted.put(e.id, e)
+	r.bySession[e.id.Role][e.session] = e
 }
 
 func (r *Registry) stateChanged(role pki.Role, session *link.Session, state link.State, cause error) {

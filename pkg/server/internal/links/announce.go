@@ -2,6 +2,7 @@ package links
 
 import (
 	"bufio"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -69,12 +70,17 @@ func (r *Registry) writeAnnouncements(to io.Writer, done <-chan struct{}) error 
 	}
 	_ = lines.Encode(announcement{Complete: true})
 	for {
+		// Once this process hands over, its links look closed. The new one lists them again.
+		if err := r.retired.Err(); err != nil {
+			return err
+		}
 		if err := buffered.Flush(); err != nil {
 			return err
 		}
 		select {
 		case <-done:
 			return nil
+		case <-r.retired.Done():
 		case <-s.bell:
 		}
 		r.mu.Lock()
@@ -88,32 +94,39 @@ func (r *Registry) writeAnnouncements(to io.Writer, done <-chan struct{}) error 
 }
 
 func (r *Registry) describe(id id) announcement {
-	news := announcement{Node: id.wireName()}
 	if e := r.get(id); e != nil && e.session.Up() {
-		here := e.location()
-		news.Linked, news.AgeMillis, news.Way, news.Health = true, time.Since(here.Since).Milliseconds(), here.Way, here.Health
+		return e.location().announcement()
 	}
-	return news
+	return announcement{Node: id.wireName()}
 }
 
-// readAnnouncements follows what another replica announces, until the session ends.
-func (r *Registry) readAnnouncements(from *replica, session *link.Session) error {
+func (l Location) announcement() announcement {
+	return announcement{Node: l.id.wireName(), Linked: true, AgeMillis: time.Since(l.Since).Milliseconds(), Way: l.Way, Health: l.Health}
+}
+
+// readAnnouncements follows what another replica announces, until the session or ctx ends. What
+// it knew before stands until the new list is complete, so that a hand-over there leaves no gap here.
+func (r *Registry) readAnnouncements(ctx context.Context, from *replica, session *link.Session) error {
 	stream, err := session.Open(link.Target{Meta: link.Meta{watchKey: watchAgents}})
 	if err != nil {
 		return err
 	}
 	defer stream.Close()
-	defer from.forget()
+	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
 
-	lines := bufio.NewScanner(stream)
+	lines, unlisted := bufio.NewScanner(stream), from.ids()
 	for lines.Scan() {
 		var news announcement
 		if err := json.Unmarshal(lines.Bytes(), &news); err != nil {
 			return fmt.Errorf("reading an announcement: %w", err)
 		}
 		id := parseWireName(news.Node)
-		if from.learn(id, news); news.Linked {
+		delete(unlisted, id)
+		if from.learn(news); news.Linked {
 			r.recheckMoved(id)
+		}
+		if news.Complete {
+			from.forget(unlisted)
 		}
 	}
 	return errors.Join(errors.New("the announcements ended"), lines.Err())

@@ -16,7 +16,7 @@ const spreadPerAgent = time.Millisecond
 const agentsPerMember = 2
 
 func (r *Registry) greeting() protocol.Greeting {
-	greeting := protocol.Greeting{Replica: r.options.ID, Revision: r.options.Revision, Draining: r.draining.Load()}
+	greeting := protocol.Greeting{Replica: r.ID(), Revision: r.options.Revision, Draining: r.draining.Load()}
 	if info := r.Info(); info != nil {
 		greeting.Info = info.Revision
 	}
@@ -74,7 +74,7 @@ func (r *Registry) Draining() bool { return r.draining.Load() }
 // Busy reports whether this replica carries a stream or a relay or, if agents can
 // move, holds one that has not yet linked elsewhere.
 func (r *Registry) Busy(canMove bool) bool {
-	return r.Relaying() || slices.ContainsFunc(r.agents(), func(e *entry) bool {
+	return r.Relays() > 0 || slices.ContainsFunc(r.agents(), func(e *entry) bool {
 		return e.session.Up() && (e.session.Streams() > 0 || canMove && r.linkedElsewhere(e.id).IsZero())
 	})
 }

@@ -9,11 +9,14 @@
 package links
 
 import (
+	"context"
+	"crypto/rand"
 	"crypto/x509"
 	"errors"
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,8 +34,6 @@ import (
 
 // Options configure a Registry.
 type Options struct {
-	// ID names this process, which is what owns a session.
-	ID       string
 	Identity linkclient.Identity
 	// Revision tells the pods of one template of a Deployment from those of another. Others have none.
 	Revision string
@@ -63,10 +64,17 @@ type Options struct {
 // Registry is safe for concurrent use.
 type Registry struct {
 	options  Options
+	id       atomic.Pointer[string]
 	info     atomic.Pointer[pki.Info]
 	draining atomic.Bool
 	mesh     mesh
 	relays   atomic.Int64
+	forwards link.Joins[struct{}]
+
+	// successor is the link to the new process, and retired ends, once this one hands over.
+	successor atomic.Pointer[link.Session]
+	retired   context.Context
+	retire    context.CancelFunc
 
 	mu       sync.RWMutex
 	accepted table[*entry]
@@ -102,19 +110,32 @@ func New(options Options) *Registry {
 		subscribers: map[*subscriber]struct{}{},
 		stalled:     map[*link.Session]struct{}{},
 	}
+	r.id.Store(new(strings.ToLower(rand.Text()[:12])))
+	r.retired, r.retire = context.WithCancel(context.Background())
 	r.mesh.init(options.Endpoints)
 	return r
 }
 
+// ID names the owner of this replica's sessions: this process, and those that it hands over to.
+func (r *Registry) ID() string { return *r.id.Load() }
+
 // Ready names what keeps this replica from knowing of every link.
 func (r *Registry) Ready() error {
+	if err := r.Credentials(); err != nil {
+		return err
+	}
+	return r.mesh.ready()
+}
+
+// Credentials says why this replica has no certificate or trust bundle, if it has not.
+func (r *Registry) Credentials() error {
 	switch identity := r.options.Identity; {
 	case identity.Trust() == nil:
 		return errors.Join(pki.ErrNoTrust, r.options.CAProblem())
 	case identity.Current() == nil:
 		return errors.Join(identity.Waiting(), r.options.CAProblem())
 	}
-	return r.mesh.ready()
+	return nil
 }
 
 func (r *Registry) get(id id) *entry {

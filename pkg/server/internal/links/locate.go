@@ -70,6 +70,9 @@ func (e *entry) location() Location {
 // Locate returns one location for each agent that serves a peer: at most one for a
 // node. It puts this replica's sound links first, and equals in random order, to spread callers.
 func (r *Registry) Locate(peer Peer) (found []Location) {
+	if successor := r.successor.Load(); successor != nil {
+		return []Location{{Session: successor, id: id{Peer: peer}}}
+	}
 	r.mu.RLock()
 	own := r.accepted.appendValues(nil, peer)
 	r.mu.RUnlock()
@@ -103,7 +106,7 @@ func (r *Registry) Linked(peer Peer) bool {
 	r.mu.RLock()
 	own := r.accepted.appendValues(room[:0], peer)
 	r.mu.RUnlock()
-	return slices.ContainsFunc(own, func(e *entry) bool { return e.session.Up() }) ||
+	return r.successor.Load() != nil || slices.ContainsFunc(own, func(e *entry) bool { return e.session.Up() }) ||
 		slices.ContainsFunc(r.mesh.replicas.Get(), func(p *replica) bool { return p.holds(peer) })
 }
 

@@ -30,6 +30,8 @@ type mesh struct {
 	endpoints *mirror.Mirror[[]endpoint]
 	replicas  latest.Value[[]*replica] // nil until the endpoints are known
 	settled   atomic.Bool
+	changing  sync.Mutex // held while replicas changes, and guards frozen
+	frozen    bool
 	// readyBy is counted from the first call of ready, as no link is possible before.
 	readyBy func() time.Time
 }
@@ -41,13 +43,24 @@ func (m *mesh) init(endpoints discoveryclient.EndpointSliceInterface) {
 	m.endpoints = mirror.New(endpoints, selection, trimEndpoints, func(string) { m.bell.Ring() })
 }
 
-// Run keeps a link to each other replica until ctx ends.
+// Run keeps a link to each other replica until ctx ends, or this process hands over.
 func (r *Registry) Run(ctx context.Context) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(r.retired, stop)()
 	tasks.Go(func() { r.mesh.endpoints.Run(ctx) })
 
-	running := map[netip.AddrPort]*replica{}
+	running, stops := map[netip.AddrPort]*replica{}, map[*replica]context.CancelFunc{}
+	start := func(p *replica) {
+		ctx, stop := context.WithCancel(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("replicaOn", p.endpoint.node)))
+		running[p.endpoint.address], stops[p] = p, stop
+		tasks.Go(func() { r.follow(ctx, p) })
+	}
+	for _, inherited := range r.mesh.replicas.Get() {
+		start(inherited)
+	}
 	for {
 		select {
 		case <-ctx.Done():
@@ -55,23 +68,39 @@ func (r *Registry) Run(ctx context.Context) {
 		case <-r.mesh.bell:
 		}
 		wanted := otherEndpoints(r.mesh.endpoints.Snapshot(), r.options.IsSelf)
-		for address, p := range running {
-			if _, ok := wanted[address]; !ok {
-				p.stop()
-				delete(running, address)
+		r.mesh.change(func() []*replica {
+			for address, p := range running {
+				if _, ok := wanted[address]; !ok {
+					stops[p]()
+					delete(stops, p)
+					delete(running, address)
+				}
 			}
-		}
-		for address, e := range wanted {
-			if running[address] == nil {
-				ctx, stop := context.WithCancel(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("replicaOn", e.node)))
-				p := r.newReplica(e, stop)
-				running[address] = p
-				tasks.Go(func() { r.follow(ctx, p) })
+			for address, e := range wanted {
+				if running[address] == nil {
+					start(r.newReplica(e))
+				}
+				running[address].hosts.Set(e.hosts)
 			}
-			running[address].hosts.Set(e.hosts)
-		}
-		r.mesh.replicas.Set(slices.AppendSeq([]*replica{}, maps.Values(running)))
+			return slices.AppendSeq([]*replica{}, maps.Values(running))
+		})
 	}
+}
+
+func (m *mesh) change(update func() []*replica) {
+	m.changing.Lock()
+	defer m.changing.Unlock()
+	if !m.frozen {
+		m.replicas.Set(update())
+	}
+}
+
+// freeze returns the replicas, which then change no more.
+func (m *mesh) freeze() []*replica {
+	m.changing.Lock()
+	defer m.changing.Unlock()
+	m.frozen = true
+	return m.replicas.Get()
 }
 
 // ready returns nil once this replica knows which agents the others hold, or

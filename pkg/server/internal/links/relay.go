@@ -2,6 +2,7 @@ package links
 
 import (
 	"context"
+	"errors"
 	"net"
 	"time"
 
@@ -17,9 +18,9 @@ const (
 
 // Relay is for an agent that wants to resume a session of another replica, its
 // owner. It connects to that replica, and returns a function that carries a
-// connection's raw bytes there until either ends. It returns nil if the owner is
+// connection's raw bytes there until that, the owner or its context ends. It returns nil if the owner is
 // this replica or out of reach, or if this one is stopping.
-func (r *Registry) Relay(ctx context.Context, owner string) func(net.Conn) {
+func (r *Registry) Relay(ctx context.Context, owner string) func(context.Context, net.Conn) {
 	if r.draining.Load() {
 		return nil
 	}
@@ -34,17 +35,18 @@ func (r *Registry) Relay(ctx context.Context, owner string) func(net.Conn) {
 			return nil
 		}
 		socket.UseBBR(far)
-		return func(near net.Conn) {
+		return func(serving context.Context, near net.Conn) {
 			r.relays.Add(1)
 			defer r.relays.Add(-1)
+			defer context.AfterFunc(serving, func() { socket.Reset(near) })()
 			relay(r.options.Budget, near, far, session)
 		}
 	}
 	return nil
 }
 
-// Relaying reports whether any agent reaches another replica through this one.
-func (r *Registry) Relaying() bool { return r.relays.Load() > 0 }
+// Relays counts the agents that reach another replica through this one.
+func (r *Registry) Relays() int { return int(r.relays.Load()) }
 
 // relay ends with the link to the owner: this host acknowledges an older agent's
 // heartbeats, so that one could not tell that the owner was gone.
@@ -57,8 +59,10 @@ func relay(budget *link.Budget, near, far net.Conn, toOwner *link.Session) {
 	select {
 	case <-done:
 	case <-toOwner.Done():
-		socket.Reset(near)
-		socket.Reset(far)
+		if !errors.Is(toOwner.Err(), link.ErrHandedOver) { // Else the owner asks the agent to redial.
+			socket.Reset(near)
+			socket.Reset(far)
+		}
 		<-done
 	}
 }

@@ -33,9 +33,8 @@ func replicaConfig(budget *link.Budget) link.Config {
 // replica is the link that this replica dials to another, and what it has heard over it.
 type replica struct {
 	endpoint endpoint
-	self     string // this process's ID
+	self     func() string // this replica's ID
 	client   *linkclient.Client
-	stop     context.CancelFunc
 	// heard is set after the first list of agents, or the first failure to link.
 	heard    atomic.Bool
 	greeting latest.Value[protocol.Greeting]
@@ -45,11 +44,11 @@ type replica struct {
 	agents table[Location] // without Session
 }
 
-func (r *Registry) newReplica(e endpoint, stop context.CancelFunc) *replica {
-	p := &replica{endpoint: e, self: r.options.ID, stop: stop, agents: table[Location]{}}
+func (r *Registry) newReplica(e endpoint) *replica {
+	p := &replica{endpoint: e, self: r.ID, agents: table[Location]{}}
 	hello := link.Meta{rangesKey: strings.Trim(fmt.Sprint(r.options.TunnelRanges), "[]")}
 	if r.options.Revision != "" { // A Deployment's replicas may share a node.
-		hello[memberapi.InstanceKey] = r.options.ID
+		hello[memberapi.InstanceKey] = r.ID()
 	}
 	p.client = linkclient.New(linkclient.Options{
 		Identity: r.options.Identity,
@@ -64,7 +63,8 @@ func (r *Registry) newReplica(e endpoint, stop context.CancelFunc) *replica {
 		Stay:     true,
 		Greeted: func(greeting protocol.Greeting) {
 			p.greeting.Set(greeting)
-			if greeting.Draining {
+			// It asks for a redial after a hand-over, whose old process still relays.
+			if greeting.Draining || greeting.Redial {
 				r.recallRelayed(p.hosts.Get())
 			}
 		},
@@ -87,7 +87,7 @@ func (r *Registry) follow(ctx context.Context, p *replica) {
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		_, greeted := p.greeting.Watch()
 		if session, _ := p.linked(); session != nil {
-			err := r.readAnnouncements(p, session)
+			err := r.readAnnouncements(ctx, p, session)
 			klog.FromContext(ctx).V(2).Info("Stopped hearing of a replica's agents", "cause", err)
 			return
 		}
@@ -102,7 +102,7 @@ func (r *Registry) follow(ctx context.Context, p *replica) {
 func (p *replica) linked() (*link.Session, protocol.Greeting) {
 	session, err := p.client.Linked()
 	greeting := p.greeting.Get()
-	if err != nil || greeting.Replica == "" || greeting.Replica == p.self {
+	if err != nil || greeting.Replica == "" || greeting.Replica == p.self() {
 		return nil, greeting
 	}
 	return session, greeting
@@ -133,7 +133,8 @@ func (p *replica) holds(peer Peer) bool {
 	return session != nil
 }
 
-func (p *replica) learn(id id, news announcement) {
+func (p *replica) learn(news announcement) {
+	id := parseWireName(news.Node)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -147,8 +148,18 @@ func (p *replica) learn(id id, news announcement) {
 	}
 }
 
-func (p *replica) forget() {
+func (p *replica) ids() map[id]struct{} {
+	ids := map[id]struct{}{}
+	for _, news := range p.known() {
+		ids[parseWireName(news.Node)] = struct{}{}
+	}
+	return ids
+}
+
+func (p *replica) forget(ids map[id]struct{}) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.agents = table[Location]{}
+	for id := range ids {
+		p.agents.remove(id)
+	}
 }

@@ -31,19 +31,21 @@ func (s *Server) Serve(ctx context.Context, udp net.PacketConn, tcp net.Listener
 	defer udp.Close()
 	defer tcp.Close()
 
+	// Queries that are being answered are finished: a new process may serve the same sockets.
+	answering := context.WithoutCancel(ctx)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
 		return run(ctx, &dns.Server{
 			PacketConn:     udp,
 			UDPSize:        dns.DefaultMsgSize,
-			Handler:        s.handler(ctx, false),
+			Handler:        s.handler(answering, false),
 			DecorateReader: func(r dns.Reader) dns.Reader { return filteredReader{r, s.allows} },
 		})
 	})
 	group.Go(func() error {
 		return run(ctx, &dns.Server{
 			Listener: inbound.Limited(filteredListener{tcp, s.allows}, maxConnections, maxConnectionsPerSource),
-			Handler:  s.handler(ctx, true),
+			Handler:  s.handler(answering, true),
 		})
 	})
 	return group.Wait()

@@ -12,10 +12,7 @@ import (
 )
 
 // nodeTarget is a port of a node or, for a door whose scope has them, of any other host.
-type nodeTarget struct {
-	path *path
-	node *route.Node // set by open, unless the target is no node
-}
+type nodeTarget struct{ path *path }
 
 func (t *nodeTarget) right(view *cluster.View) (access.Right, bool) {
 	port := t.path.request.Port
@@ -32,22 +29,22 @@ func (t *nodeTarget) decide(view *cluster.View) (route.Decision, error) {
 
 func (t *nodeTarget) open(ctx context.Context, view *cluster.View) (leg, error) {
 	decision, err := t.decide(view)
-	if t.node = decision.Node; t.node != nil {
-		t.path.record.Node = t.node.Name
+	if t.path.node = decision.Node; t.path.node != nil {
+		t.path.record.Node = t.path.node.Name
 	}
 	switch {
 	case err != nil:
 		return nil, err
-	case t.node != nil && t.node.Edge:
-		if t.path.servesPod, err = t.path.checkEndpoint(view, t.node); err != nil {
+	case t.path.node != nil && t.path.node.Edge:
+		if t.path.servesPod, err = t.path.checkEndpoint(view, t.path.node); err != nil {
 			return nil, err
 		}
-		return t.path.openStream(t.node.Name, t.path.linkRequest(nil), t.explain)
+		return t.path.openStream(t.path.node.Name, t.path.linkRequest(nil), t.explain)
 	}
 	return t.path.dialDirect(ctx, decision)
 }
 
-func (t *nodeTarget) explain(err error) error { return explainAt(t.node.Name, err) }
+func (t *nodeTarget) explain(err error) error { return explainAt(t.path.node.Name, err) }
 
 // stale lets a path go on if its address has merely become nobody's, as when
 // a node moves: a shell that is open there still reaches the node it meant.
@@ -56,14 +53,14 @@ func (t *nodeTarget) stale(view *cluster.View) error {
 		return errors.New("a pod now claims the address too")
 	}
 	now, err := t.decide(view)
-	if now.Node != nil && (t.node == nil || now.Node.UID != t.node.UID) {
+	if now.Node != nil && (t.path.node == nil || now.Node.UID != t.path.node.UID) {
 		return errors.New("the target now belongs to another node")
 	}
 	if why, ok := errors.AsType[*refusal.Error](err); ok && (why.Reason == refusal.PortNotListed || why.Reason == refusal.AmbiguousAddress) {
 		return errors.New(why.Message)
 	}
-	if t.node != nil && t.node.Edge {
-		if _, err := t.path.checkEndpoint(view, t.node); err != nil {
+	if t.path.node != nil && t.path.node.Edge {
+		if _, err := t.path.checkEndpoint(view, t.path.node); err != nil {
 			return errors.New(refusal.From(err).Message)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"culvert.dev/culvert/pkg/internal/refusal"
+	"culvert.dev/culvert/pkg/internal/route"
 	"culvert.dev/culvert/pkg/server/internal/cluster"
 	"culvert.dev/culvert/pkg/server/internal/report"
 )
@@ -36,6 +37,7 @@ type path struct {
 	request Request
 	began   time.Time
 	target  target
+	node    *route.Node // set as the target opens, if it is a node's or on one
 	leg     leg
 	far     io.ReadWriteCloser // set by Ready
 	held    []func()           // each gives back places or a share
@@ -49,6 +51,7 @@ type path struct {
 	toNode, fromNode atomic.Int64
 	ready, aborted   atomic.Bool
 	joining, closed  atomic.Bool
+	moved            atomic.Bool // to a new process
 	// calls holds the report back until Ready, Write and Join have said how they went.
 	calls sync.RWMutex
 }
@@ -118,14 +121,18 @@ func (p *path) Ready(ctx context.Context) error {
 }
 
 func (p *path) Join(caller net.Conn) error {
+	return p.copy(func() (int64, int64, error) { return p.proxy.joins.Join(p.save, caller, p.far) })
+}
+
+func (p *path) copy(join func() (toNode, fromNode int64, err error)) error {
 	p.calls.RLock()
 	defer p.calls.RUnlock()
 	p.joining.Store(true)
 	defer p.joining.Store(false)
-	toNode, fromNode, err := p.proxy.options.Budget.Join(caller, p.far)
+	toNode, fromNode, err := join()
 	p.toNode.Add(toNode)
 	p.fromNode.Add(fromNode)
-	if err != nil {
+	if p.moved.Store(handedOver(err)); err != nil {
 		p.aborted.Store(true)
 	}
 	return err
@@ -166,6 +173,9 @@ func (p *path) refused(why *refusal.Error) {
 func (p *path) end() {
 	for _, leave := range p.held {
 		leave()
+	}
+	if p.moved.Load() {
+		return
 	}
 	record := p.record
 	record.Aborted, record.BytesToNode, record.BytesFromNode = p.aborted.Load(), p.toNode.Load(), p.fromNode.Load()

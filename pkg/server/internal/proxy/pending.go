@@ -26,6 +26,11 @@ func startDial(ctx context.Context, dial func(context.Context) (connection, erro
 	return d
 }
 
+// dialed returns the leg of a connection that exists already.
+func dialed(conn connection) *pendingLeg {
+	return startDial(context.Background(), func(context.Context) (connection, error) { return conn, nil })
+}
+
 func (d *pendingLeg) ready(ctx context.Context) (connection, error) {
 	select {
 	case <-d.dialed:

@@ -17,7 +17,6 @@ import (
 type podTarget struct {
 	path    *path
 	address netip.AddrPort
-	node    *route.Node // set by open
 }
 
 // isPod reports whether pods decide where an address leads. They do at every door if a node has
@@ -59,25 +58,25 @@ func (t *podTarget) decide(view *cluster.View) (route.Decision, error) {
 func (t *podTarget) open(ctx context.Context, view *cluster.View) (leg, error) {
 	t.path.servesPod = true
 	decision, err := t.decide(view)
-	if t.node = decision.Node; t.node != nil {
-		t.path.record.Node, t.path.record.Pod = t.node.Name, decision.Pod
+	if t.path.node = decision.Node; t.path.node != nil {
+		t.path.record.Node, t.path.record.Pod = t.path.node.Name, decision.Pod
 	}
 	switch {
 	case err != nil:
 		return nil, err
-	case t.node.Edge:
+	case t.path.node.Edge:
 		request := t.path.linkRequest(protocol.PodMeta(t.address))
 		request.Port = 0
-		return t.path.openStream(t.node.Name, request, t.explain)
+		return t.path.openStream(t.path.node.Name, request, t.explain)
 	}
 	return t.path.dialDirect(ctx, decision)
 }
 
 func (t *podTarget) explain(err error) error {
 	if failure, ok := errors.AsType[*link.Error](err); ok && failure.Code == link.CodeForbidden {
-		return refusal.New(refusal.Forbidden, t.node.Name, "the agent on node %s is too old to reach pods; upgrade it", t.node.Name)
+		return refusal.New(refusal.Forbidden, t.path.node.Name, "the agent on node %s is too old to reach pods; upgrade it", t.path.node.Name)
 	}
-	return explainAt(t.node.Name, err)
+	return explainAt(t.path.node.Name, err)
 }
 
 // stale ends a path as soon as its address stops leading to its node. A caught
@@ -87,7 +86,7 @@ func (t *podTarget) stale(view *cluster.View) error {
 	switch {
 	case err != nil:
 		return errors.New(refusal.From(err).Message)
-	case now.Node.UID != t.node.UID || now.Node.Edge != t.node.Edge:
+	case now.Node.UID != t.path.node.UID || now.Node.Edge != t.path.node.Edge:
 		return errors.New("the address now belongs to a pod on another node")
 	}
 	return nil
@@ -96,8 +95,8 @@ func (t *podTarget) stale(view *cluster.View) error {
 func (t *podTarget) concerned(view *cluster.View, why *refusal.Error) (nodes []*route.Node) {
 	if why.Reason != refusal.AmbiguousAddress {
 		// A pod's closed port is not its node's fault, and is what "check" asks for.
-		if t.node != nil && why.Node != "" && why.Reason != refusal.DialFailed {
-			return []*route.Node{t.node}
+		if t.path.node != nil && why.Node != "" && why.Reason != refusal.DialFailed {
+			return []*route.Node{t.path.node}
 		}
 		return nil
 	}

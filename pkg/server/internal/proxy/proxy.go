@@ -79,6 +79,7 @@ type Options struct {
 // Proxy is safe for concurrent use.
 type Proxy struct {
 	options Options
+	joins   link.Joins[savedPath]
 
 	mu   sync.Mutex
 	open map[*path]struct{}
@@ -86,7 +87,7 @@ type Proxy struct {
 
 // New returns a proxy.
 func New(options Options) *Proxy {
-	return &Proxy{options: options, open: map[*path]struct{}{}}
+	return &Proxy{options: options, joins: link.Joins[savedPath]{Budget: options.Budget}, open: map[*path]struct{}{}}
 }
 
 // Open implements Opener. It logs, counts and audits each request.
@@ -99,14 +100,18 @@ func (x *Proxy) Open(ctx context.Context, request Request) (Path, error) {
 		p.end()
 		return nil, why
 	}
+	x.track(p, view)
+	return p, nil
+}
 
+// track has Recheck cover a path that was good under view.
+func (x *Proxy) track(p *path, view *cluster.View) {
 	x.mu.Lock()
 	x.open[p] = struct{}{}
 	x.mu.Unlock()
 	if newer := x.options.View(); newer != view {
 		p.recheck(newer)
 	}
-	return p, nil
 }
 
 // Recheck aborts the paths whose target now means something else. Callers pool
