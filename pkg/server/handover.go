@@ -23,9 +23,10 @@ import (
 
 const (
 	// openPatience is how long new callers queue for the sake of those whose paths are opening.
-	openPatience = time.Second
-	pollPeriod   = 5 * time.Millisecond
-	portsPeriod  = 100 * time.Millisecond
+	openPatience   = time.Second
+	resignPatience = 2 * time.Second
+	pollPeriod     = 5 * time.Millisecond
+	portsPeriod    = 100 * time.Millisecond
 )
 
 // proven names what would keep this process from serving, if it were its turn.
@@ -110,6 +111,18 @@ func (o *options) serverRunsHere(ctx context.Context) bool {
 	defer response.Body.Close()
 	page, _ := io.ReadAll(io.LimitReader(response.Body, 1<<20)) // What came is enough to tell.
 	return strings.Contains(string(page), "culvert_server_")
+}
+
+// beginHandOver returns nil if no process stands by. The Lease is given up first: the
+// new process campaigns under the same name, and a late release would take it from that one.
+func (s *server) beginHandOver(ctx context.Context, resigned <-chan struct{}) *handover.Successor {
+	if s.sockets.process.HasStandby() {
+		select {
+		case <-resigned:
+		case <-time.After(resignPatience):
+		}
+	}
+	return s.sockets.process.Begin(ctx)
 }
 
 // handOver returns once the new process serves. Until then both answer DNS and probes,

@@ -78,7 +78,11 @@ func (s *server) run(stop context.Context) (err error) {
 	stopIntercepting := s.startIntercepting(lasting, tookOver != nil)
 	s.active.Store(true)
 	s.serve(serving, answering, tasks)
-	tasks.Go(func() error { return s.campaign(serving, stop) })
+	resigned := make(chan struct{})
+	tasks.Go(func() error {
+		defer close(resigned)
+		return s.campaign(serving, stop)
+	})
 	if tookOver != nil {
 		tookOver()
 	}
@@ -86,7 +90,7 @@ func (s *server) run(stop context.Context) (err error) {
 	var successor *handover.Successor
 	select {
 	case <-stop.Done():
-		successor = s.sockets.process.Begin(serving)
+		successor = s.beginHandOver(serving, resigned)
 	case <-serving.Done():
 	}
 	if successor == nil {
