@@ -55,7 +55,7 @@ type options struct {
 	readOnlyPort                                       uint16
 	serverAddresses                                    *daemon.List[transport.Address]
 	linkViaAPIServer                                   string
-	resumeWindow                                       time.Duration
+	resumeWindow, rebalanceAfter                       time.Duration
 	kubeletPort                                        uint16
 	portsDir                                           string
 
@@ -179,6 +179,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.Var(o.serverAddresses, "server-address", "addresses for agents to dial, as host[:port] or a ws:// or wss:// URL (default: discovered)")
 	flags.StringVar(&o.linkViaAPIServer, "link-via-apiserver", pki.ViaAuto, "when agents link through the apiserver: auto (while the link port is out of reach), always or never")
 	flags.DurationVar(&o.resumeWindow, "link-resume-window", link.DefaultResumeWindow, "how long streams wait for an agent's lost link, from 1s to 1h")
+	flags.DurationVar(&o.rebalanceAfter, "rebalance-after", 10*time.Second, "how long after a replica comes or goes idle links start to even out; 0 is never")
 	flags.Uint16Var(&o.kubeletPort, "kubelet-port", 10250, "the kubelets' port")
 	flags.Uint16Var(&o.readOnlyPort, "kubelet-read-only-port", 0, "the kubelets' plain-HTTP port, to carry it whatever the ConfigMap lists")
 	flags.StringVar(&o.portsDir, "ports-dir", "", "where the ConfigMap that lists further ports is mounted")

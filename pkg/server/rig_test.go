@@ -108,7 +108,7 @@ func (r *rig) launchOn(host, name string, flags ...string) *replica {
 	testkit.Check(r, set.Parse(append([]string{
 		"--node-name", name, "--bind-address=127.0.0.1", "--intercept=false", "--dns=false", "--members", "--revoked-nodes=stolen",
 		"--ports-dir", portsDir, "--intercept-ports=9100", "--max-streams-per-link", strconv.Itoa(sharedStreams),
-		"--revoked-configmap", revokedList, "--handshake-timeout=1m", "--shutdown-grace=0",
+		"--revoked-configmap", revokedList, "--handshake-timeout=1m", "--shutdown-grace=0", "--rebalance-after=0",
 	}, flags...)))
 	parsed := testkit.Must(o.validate())
 

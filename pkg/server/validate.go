@@ -46,6 +46,7 @@ func (o *options) validate() (parsed, error) {
 		require(o.resumeWindow >= time.Second && o.resumeWindow <= link.MaxResumeWindow, "link-resume-window", "%s is not from 1s to 1h", o.resumeWindow),
 		require(o.approval == "auto" || o.approval == "manual", "approval", "%q is neither auto nor manual", o.approval),
 		require(o.lifetime >= time.Minute, "certificate-lifetime", "%s is under the minimum of 1m", o.lifetime),
+		require(o.rebalanceAfter >= 0, "rebalance-after", "%s is negative", o.rebalanceAfter),
 		require(o.shutdownGrace >= 0, "shutdown-grace", "%s is negative", o.shutdownGrace),
 		require(o.drainTimeout >= 0, "drain-timeout", "%s is negative", o.drainTimeout),
 		o.validatePorts(),

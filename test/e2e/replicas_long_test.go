@@ -136,7 +136,7 @@ func testFloatingAddress(t *testing.T) {
 	requests.awaitAnswers(t, moved, heartbeatPeriod+linkPatience)
 	requests.finish()
 	echo(t, 1<<16)
-	awaitAllAt(t, lab.Cloud2) // The sessions stay with their owner, through the address's new host.
+	check(t, heldAt(lab.Cloud2, lab.EdgeA)) // A session with streams stays with its owner, through the address's new host.
 
 	replacePod(t, server, lab.Cloud2)
 	awaitMesh(t)
@@ -150,6 +150,7 @@ func testRollingUpgrade(t *testing.T) {
 	// One link is relayed by a replica that does not own it, as happens behind a load balancer.
 	gatherAgents(t, lab.Cloud2)
 	echo := holdExec(t, lab.EdgeA)
+	freeAgents(t, linkedEdges...)
 	confine(t, thirdCloud, lab.EdgeA)
 	echo(t, 1)
 	check(t, cluster.Site(lab.EdgeA).Heal(t.Context()))

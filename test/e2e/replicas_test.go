@@ -3,7 +3,9 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"syscall"
@@ -20,7 +22,10 @@ func TestReplicas(t *testing.T) {
 		route := fmt.Sprint(cluster.Host(to).IPv4(), " dev eth0")
 		configure(t, cluster.Host(from), "route add "+route+" congctl cubic", "route delete "+route)
 	}
+	renewAgents(t) // The apiserver's pooled connections would keep the links where they are.
+	echo := holdExec(t, lab.EdgeA)
 	threeReplicas(t)
+	t.Run("idle links even out", func(t *testing.T) { testEveningOut(t, echo) })
 	t.Run("an agent that reaches one replica answers from every host", testForwarding)
 	t.Run("links use BBR where they may", testBBR)
 	t.Run("a replica's pages need a token", testPagesNeedAToken)
@@ -29,6 +34,24 @@ func TestReplicas(t *testing.T) {
 	t.Run("a replica hangs", testHungReplica)
 	t.Run("the leader's packets are dropped", testSilentLeader)
 	t.Run("the apiserver is stopped", testWithoutAPIServer)
+}
+
+func testEveningOut(t *testing.T, echo func(*testing.T, int)) {
+	requests := startBarrage(t, 500*time.Millisecond, hostCallers(t, replicaHosts...))
+	took := eventually(t, "one link at each replica", func() error {
+		holders, err := linkHolders(lab.Cloud1)
+		if hosts := slices.Sorted(maps.Values(holders)); err == nil && (!slices.Equal(hosts, replicaHosts) || holders[lab.EdgeA] != lab.Cloud1) {
+			return fmt.Errorf("the links are at %v", holders)
+		}
+		return errors.Join(err, oneLinkEach())
+	})
+	t.Logf("the links evened out after %s more", took.Round(100*time.Millisecond))
+	for _, calls := range requests.finish() {
+		for _, call := range calls {
+			check(t, call.err)
+		}
+	}
+	echo(t, 1<<16)
 }
 
 func testForwarding(t *testing.T) {
@@ -92,6 +115,7 @@ func testBBR(t *testing.T) {
 func testResumingElsewhere(t *testing.T) {
 	gatherAgents(t, lab.Cloud2)
 	echo := holdExec(t, lab.EdgeA)
+	freeAgents(t, lab.EdgeA)
 	confine(t, thirdCloud, lab.EdgeA)
 	echo(t, 1<<20)
 	awaitLog(t, agent, lab.EdgeA, fmt.Sprintf("address=%q", at(cluster.Host(thirdCloud).IPv4(), linkPort)), "resumed=true")
@@ -107,6 +131,7 @@ func testKilledReplica(t *testing.T) {
 	// The kubelet starts the server again at once, and that one must not be the rescue.
 	filter(t, cluster.Host(victim), fmt.Sprintf("tcp dport %d tcp flags syn reject with tcp reset", linkPort))
 
+	freeAgents(t, linkedEdges...)
 	found, err := cluster.Node(victim).Signal("culvert-server", syscall.SIGKILL)
 	if !found || err != nil {
 		t.Fatalf("killing the server: found %v, error %v", found, err)
@@ -127,6 +152,7 @@ func testHungReplica(t *testing.T) {
 	gatherAgents(t, victim)
 	own, others := localCallers(t, victim), localCallers(t, hostsBut(victim)...)
 	check(t, askAll(others)) // Each agent is now as far as can be from its next heartbeat.
+	freeAgents(t, linkedEdges...)
 	// The kubelet kills the server at about the time when the agents notice, and its resets must not be their rescue.
 	for _, node := range linkedEdges {
 		filter(t, cluster.Site(node).Host, fmt.Sprintf("tcp sport %d tcp flags rst drop", linkPort))
@@ -171,6 +197,7 @@ func survivesSilence(t *testing.T, victim string, nodes ...string) (silenced tim
 	reach(t, nodes...)        // The apiserver keeps a connection to each, through the victim.
 	check(t, askAll(callers)) // Each agent is now as far as can be from its next heartbeat.
 
+	freeAgents(t, linkedEdges...)
 	filter(t, cluster.Host(victim), "drop")
 	silenced = time.Now()
 	requests := startBarrage(t, 250*time.Millisecond, callers)

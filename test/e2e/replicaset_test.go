@@ -169,20 +169,24 @@ func renewAgents(t *testing.T) {
 	awaitLinked(t)
 }
 
-// gatherAgents brings every link to the replica on one host, and leaves the agents free to go.
+// gatherAgents brings every link to the replica on one host. The links stay there until the test calls freeAgents.
 func gatherAgents(t *testing.T, host string) {
 	t.Helper()
-	if allAt(host) == nil {
-		return
-	}
 	for _, node := range linkedEdges { // Unlike confine, this lets the old agents say goodbye.
 		filter(t, cluster.Site(node).Host,
 			fmt.Sprintf("ip daddr %s accept", cluster.Host(host).IPv4()),
 			fmt.Sprintf("tcp dport %d tcp flags syn reject with tcp reset", linkPort))
 	}
-	renewAgents(t)
-	awaitAllAt(t, host)
-	for _, node := range linkedEdges {
+	if allAt(host) != nil {
+		renewAgents(t)
+		awaitAllAt(t, host)
+	}
+}
+
+// freeAgents lets the agents dial every replica again. Idle links then soon even out.
+func freeAgents(t *testing.T, nodes ...string) {
+	t.Helper()
+	for _, node := range nodes {
 		check(t, cluster.Site(node).Heal(t.Context()))
 	}
 }

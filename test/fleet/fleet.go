@@ -61,7 +61,7 @@ type Rig struct {
 	bin         string
 	members     bool
 	pods        bool
-	publishAll  bool
+	published   *string
 	via         string
 	environment []string // what the chart sets for the server
 	user        lab.User // as whom it runs the server

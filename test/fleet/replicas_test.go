@@ -5,6 +5,10 @@ package fleet_test
 import (
 	"context"
 	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -15,39 +19,76 @@ import (
 )
 
 func TestLongThreeReplicas(t *testing.T) {
-	ctx, c := t.Context(), newCluster(t)
-	c.PublishAllServers()
+	t.Run("dialled directly", func(t *testing.T) {
+		c := newCluster(t)
+		c.Publish("")
+		testThreeReplicas(t, c, func(*fleet.Server) {})
+	})
+	t.Run("behind a load balancer", func(t *testing.T) {
+		c := newCluster(t)
+		testThreeReplicas(t, c, c.startBalancer(t))
+	})
+}
+
+func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
+	ctx := t.Context()
 	nodes, err := c.AddNodes(ctx, 1000, fleet.Connected())
 	testkit.Check(t, err)
 	var servers []*fleet.Server
-	for range 3 {
+	addServer := func() {
 		server, err := c.AddServer(ctx)
 		testkit.Check(t, err)
 		servers = append(servers, server)
+		added(server)
 	}
+	addServer()
 	testkit.Check(t, c.StartAgents(nodes))
-	awaitLinks(t, servers, len(nodes))
+	awaitLinks(t, servers, len(nodes), len(nodes))
+	var pooled []net.Conn
+	for _, node := range nodes[:100] {
+		conn := testkit.Must(net.Dial("unix", servers[0].Socket))
+		defer conn.Close()
+		testkit.Check(t, testkit.Connect(conn, netip.AddrPortFrom(node.Address, fleet.KubeletPort).String()))
+		pooled = append(pooled, conn)
+	}
+	addServer()
+	addServer()
+
+	t.Run("the links even out", func(t *testing.T) {
+		began := time.Now()
+		finish := fleet.StartBarrage(ctx, nodes, 5*time.Millisecond, servers[0].Socket, servers[1].Socket, servers[2].Socket)
+		awaitLinks(t, servers, len(nodes), len(nodes)*35/100)
+		took, outcome := time.Since(began), finish()
+		t.Logf("that took %s; of %d requests, the longest took %s", took.Round(time.Second), outcome.Requests, outcome.Longest.Round(time.Millisecond))
+		if len(outcome.Failures) > 0 {
+			t.Errorf("%d failed, the first with: %v", len(outcome.Failures), outcome.Failures[0])
+		}
+		for i, conn := range pooled {
+			testkit.Check(t, fleet.AskOver(conn, nodes[i], 1))
+		}
+	})
 
 	// No kubelet is here to kill it, so the agents must notice by themselves.
-	t.Run("a replica hangs", func(t *testing.T) {
-		testkit.Check(t, fleet.AskAll(ctx, servers[0].Socket, nodes, 1)) // Each agent is now as far as can be from its next heartbeat.
-		testkit.Check(t, servers[2].Signal(syscall.SIGSTOP))
+	t.Run("one hangs", func(t *testing.T) {
+		testkit.Check(t, fleet.AskAll(ctx, servers[1].Socket, nodes, 1)) // Each agent is now as far as can be from its next heartbeat.
+		testkit.Check(t, servers[0].Signal(syscall.SIGSTOP))
 		stopped := time.Now()
-		awaitLinks(t, servers[:2], len(nodes))
+		awaitLinks(t, servers[1:], len(nodes), len(nodes))
 		took := time.Since(stopped)
 		if t.Logf("its agents had left after %s", took.Round(100*time.Millisecond)); took > 20*time.Second {
 			t.Error("docs/replicas.md allows 20 s")
 		}
-		testkit.Check(t, fleet.AskAll(ctx, servers[0].Socket, nodes, 1))
+		testkit.Check(t, fleet.AskAll(ctx, servers[1].Socket, nodes, 1))
 	})
 }
 
-// awaitLinks waits until the servers hold so many links together.
-func awaitLinks(t *testing.T, servers []*fleet.Server, want int) {
+// awaitLinks waits until the servers hold all links together, and none holds more than most.
+func awaitLinks(t *testing.T, servers []*fleet.Server, all, most int) {
 	t.Helper()
-	testkit.Check(t, lab.Await(t.Context(), fmt.Sprint(want, " links"), func(ctx context.Context) error {
-		var counts []int
+	var counts []int
+	testkit.Check(t, lab.Await(t.Context(), fmt.Sprint(all, " links"), func(ctx context.Context) error {
 		total := 0
+		counts = nil
 		for _, server := range servers {
 			count, err := server.Metric(ctx, "culvert_server_links")
 			if err != nil {
@@ -55,9 +96,43 @@ func awaitLinks(t *testing.T, servers []*fleet.Server, want int) {
 			}
 			counts, total = append(counts, int(count)), total+int(count)
 		}
-		if total != want {
+		if total != all || slices.Max(counts) > most {
 			return fmt.Errorf("the servers hold %v", counts)
 		}
 		return nil
 	}))
+	t.Log("the servers hold ", counts)
+}
+
+// startBalancer publishes a load balancer that ends TCP. It gives connections by turns to the servers
+// that are added to it, and checks none of them.
+func (c *cluster) startBalancer(t *testing.T) (add func(*fleet.Server)) {
+	host, err := c.AddHost(t.Context(), "balancer", lab.Cloud)
+	testkit.Check(t, err)
+	listener, err := host.Listen("tcp4", ":443")
+	testkit.Check(t, err)
+	t.Cleanup(func() { listener.Close() })
+	c.Publish(netip.AddrPortFrom(host.IPv4(), 443).String())
+
+	turns := make(chan *fleet.Server, 3)
+	go func() {
+		for {
+			near, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			server := <-turns
+			turns <- server
+			go func() {
+				defer near.Close()
+				far, err := host.DialContext(t.Context(), "tcp", netip.AddrPortFrom(server.Host.IPv4(), 10262).String())
+				if err != nil {
+					return
+				}
+				go func() { io.Copy(far, near); far.Close() }()
+				io.Copy(near, far)
+			}()
+		}
+	}()
+	return func(server *fleet.Server) { turns <- server }
 }

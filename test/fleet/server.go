@@ -42,10 +42,10 @@ type Server struct {
 	command []string
 }
 
-// PublishAllServers has agents told of every server. Call it before AddServer.
-func (r *Rig) PublishAllServers() { r.publishAll = true }
+// Publish sets the address that later servers give the agents. If that is empty, they give each server's.
+func (r *Rig) Publish(address string) { r.published = &address }
 
-// AddServer starts a replica. Without PublishAllServers, agents are told only of the first.
+// AddServer starts a replica. Agents are told only of the first, unless Publish was called.
 func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	host, err := r.AddHost(ctx, fmt.Sprint("server-", len(r.servers)+1), lab.Cloud)
 	if err != nil {
@@ -63,9 +63,10 @@ func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 		r.program("culvert-server"), "--kubeconfig="+host.Path("kubeconfig"), "--node-name="+host.Name, "--state-dir="+host.Path("state"),
 		"--connect-socket="+s.Socket, "--profiling", fmt.Sprint("--members=", r.members), "--link-via-apiserver="+r.via,
 	))
-	if !r.publishAll {
-		s.command = append(s.command, "--server-address="+r.servers[0].Host.IPv4().String())
+	if r.published == nil {
+		r.Publish(host.IPv4().String())
 	}
+	s.command = append(s.command, "--server-address="+*r.published)
 	return s, s.Start(ctx)
 }
 

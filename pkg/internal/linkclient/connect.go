@@ -30,7 +30,7 @@ func ParseAddress(text string) (transport.Address, error) {
 	return transport.ParseAddress(text, DefaultPort)
 }
 
-// errRecovered ends an attempt because the doubted connection proved alive.
+// errRecovered ends an attempt because the doubted connection proved alive, or its server wants to keep it after all.
 var errRecovered = errors.New("the link recovered")
 
 // connect tries each address once. It resumes the old session, unless the
@@ -53,7 +53,7 @@ func (c *Client) connect(ctx context.Context, old *connection, s situation) (*co
 	patience := newPatience(time.Now(), c.schedule.since, old, s)
 	var fresh *connection
 	failures := order.try(ctx, func(address transport.Address, conn net.Conn) (err error) {
-		if s.need == needLink && old != nil && old.session.State() == link.Connected {
+		if s.need == needLink && old != nil && old.session.State() == link.Connected || s.need == needMove && !c.askedToMove() {
 			_ = conn.Close()
 			return nil
 		}
@@ -75,6 +75,12 @@ func (c *Client) connect(ctx context.Context, old *connection, s situation) (*co
 		return nil, errRecovered
 	}
 	return fresh, nil
+}
+
+func (c *Client) askedToMove() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.current.greeting.Draining
 }
 
 // updatePaths keeps what is known of the path to each of the addresses, and forgets the rest.

@@ -21,6 +21,7 @@ import (
 // began. It takes conn over, and makes no call to the apiserver.
 func (r *Registry) Accept(ctx context.Context, conn *tls.Conn, identity pki.Identity, owner string, trust *pki.Trust) {
 	e := newEntry(identity, conn.ConnectionState().PeerCertificates)
+	e.resumes = owner != ""
 	if !transport.InWebSocket(conn) {
 		e.source = inbound.Source(conn).Addr()
 	}
@@ -74,7 +75,7 @@ func (r *Registry) accept(ctx context.Context, conn net.Conn, e *entry) error {
 	greeting := r.greeting()
 	event, err := r.handshake(ctx, conn, e, greeting)
 	if err != nil {
-		if !errors.Is(err, link.ErrSecond) {
+		if !errors.Is(err, link.ErrSecond) && !errors.Is(err, errNotHere) {
 			r.report("refused", id{Peer: e.id.Peer}, err)
 		}
 		return err
@@ -115,6 +116,9 @@ func (r *Registry) handshake(ctx context.Context, conn net.Conn, e *entry, greet
 	previous := &entry{}
 	e.session, err = link.Accept(ctx, conn, func(hello link.Meta) (_ *link.Session, why *link.Error) {
 		e.id.instance, why = instanceIn(hello, e.id.Role)
+		if why == nil && !e.resumes {
+			why = r.steer(e.id, hello)
+		}
 		// A replica's certificate need not hold a UID.
 		if held := r.get(e.id); held != nil && (held.identity.NodeUID == e.identity.NodeUID || e.id.Role == pki.Server) {
 			previous = held

@@ -27,6 +27,8 @@ type announcement struct {
 	Node      string `json:"node,omitempty"`
 	Linked    bool   `json:"linked,omitempty"`
 	AgeMillis int64  `json:"ageMillis,omitempty"`
+	// AskedMillis, unless zero, is the time since the agent was asked to move.
+	AskedMillis int64 `json:"askedMillis,omitempty"`
 	Way
 	// Health is given for a member's agent.
 	Health memberapi.Health `json:"health,omitzero"`
@@ -101,7 +103,11 @@ func (r *Registry) describe(id id) announcement {
 }
 
 func (l Location) announcement() announcement {
-	return announcement{Node: l.id.wireName(), Linked: true, AgeMillis: time.Since(l.Since).Milliseconds(), Way: l.Way, Health: l.Health}
+	news := announcement{Node: l.id.wireName(), Linked: true, AgeMillis: time.Since(l.Since).Milliseconds(), Way: l.Way, Health: l.Health}
+	if since := time.Since(l.askedAt); since < steerTime {
+		news.AskedMillis = since.Milliseconds() + 1
+	}
+	return news
 }
 
 // readAnnouncements follows what another replica announces, until the session or ctx ends. What

@@ -58,7 +58,9 @@ type Options struct {
 	ResumeWindow time.Duration
 	// ShutdownGrace is how long a stopping replica goes on serving.
 	ShutdownGrace time.Duration
-	Reporter      *report.Reporter
+	// RebalanceAfter is how long the replicas must stay the same before links move to even them out. Zero is never.
+	RebalanceAfter time.Duration
+	Reporter       *report.Reporter
 }
 
 // Registry is safe for concurrent use.
@@ -98,6 +100,8 @@ type entry struct {
 	expiry   *time.Timer
 	source   netip.Addr                      // zero for a WebSocket, which no replica relays as such
 	health   *latest.Value[memberapi.Health] // nil unless it is a member's
+	resumes  bool                            // the peer asked for the owner of a session
+	move     move
 }
 
 // New returns an empty registry, which knows no other replica until it runs.

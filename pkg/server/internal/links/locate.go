@@ -36,7 +36,8 @@ type Location struct {
 	Health memberapi.Health
 	Way
 
-	id id
+	id      id
+	askedAt time.Time // to move to another replica
 }
 
 // Way is how a link reaches the servers, mostly in its agent's own word. A stock konnectivity agent has none.
@@ -60,7 +61,7 @@ func wayOf(session *link.Session) Way {
 }
 
 func (e *entry) location() Location {
-	location := Location{Session: e.session, Since: e.since, Way: e.way, id: e.id}
+	location := Location{Session: e.session, Since: e.since, Way: e.way, id: e.id, askedAt: e.move.askedAt()}
 	if e.health != nil {
 		location.Health = e.health.Get()
 	}

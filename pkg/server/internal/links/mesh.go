@@ -51,6 +51,7 @@ func (r *Registry) Run(ctx context.Context) {
 	defer stop()
 	defer context.AfterFunc(r.retired, stop)()
 	tasks.Go(func() { r.mesh.endpoints.Run(ctx) })
+	tasks.Go(func() { r.balance(ctx) })
 
 	running, stops := map[netip.AddrPort]*replica{}, map[*replica]context.CancelFunc{}
 	start := func(p *replica) {

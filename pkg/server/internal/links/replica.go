@@ -133,6 +133,16 @@ func (p *replica) holds(peer Peer) bool {
 	return session != nil
 }
 
+// count returns how many agents it has announced.
+func (p *replica) count() (agents int) {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	for _, rows := range p.agents {
+		agents += len(rows)
+	}
+	return agents
+}
+
 func (p *replica) learn(news announcement) {
 	id := parseWireName(news.Node)
 	p.mu.Lock()
@@ -142,7 +152,11 @@ func (p *replica) learn(news announcement) {
 		p.heard.Store(true)
 	case news.Linked:
 		since := time.Now().Add(-time.Duration(news.AgeMillis) * time.Millisecond)
-		p.agents.put(id, Location{Replica: p.endpoint.node, Since: since, Health: news.Health, Way: news.Way, id: id})
+		location := Location{Replica: p.endpoint.node, Since: since, Health: news.Health, Way: news.Way, id: id}
+		if news.AskedMillis > 0 {
+			location.askedAt = time.Now().Add(-time.Duration(news.AskedMillis) * time.Millisecond)
+		}
+		p.agents.put(id, location)
 	default:
 		p.agents.remove(id)
 	}

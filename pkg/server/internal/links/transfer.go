@@ -42,6 +42,7 @@ type savedEntry struct {
 	Expires  time.Time        `json:"expires"`
 	Chain    pki.Chain        `json:"chain,omitempty"`
 	Since    time.Time        `json:"since"`
+	AskedAt  *time.Time       `json:"askedAt,omitempty"`
 	Source   netip.Addr       `json:"source,omitzero"`
 	Health   memberapi.Health `json:"health,omitzero"`
 	Way
@@ -85,7 +86,7 @@ func (r *Registry) Send(to *link.Sender) {
 	}
 	for _, e := range entries {
 		channel.Write(to.Channel, savedEntry{
-			e.id.Role, e.id.Name, e.id.instance, e.identity.NodeUID, e.identity.Expires, e.chain, e.since, e.source, e.location().Health, e.way,
+			e.id.Role, e.id.Name, e.id.instance, e.identity.NodeUID, e.identity.Expires, e.chain, e.since, e.move.asked.Load(), e.source, e.location().Health, e.way,
 		})
 		to.Send(e.session)
 	}
@@ -130,6 +131,7 @@ func (r *Registry) receiveEntry(from *link.Receiver) {
 	saved := channel.Read[savedEntry](from.Channel)
 	e := newEntry(pki.Identity{Role: saved.Role, Name: saved.Name, NodeUID: saved.UID, Expires: saved.Expires}, saved.Chain)
 	e.id.instance, e.since, e.source, e.way = saved.Instance, saved.Since, saved.Source, saved.Way
+	e.move.asked.Store(saved.AskedAt)
 	config := r.config(e)
 	if e.health != nil {
 		e.health.Set(saved.Health)

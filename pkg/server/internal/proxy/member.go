@@ -32,7 +32,7 @@ func (t *memberTarget) open(ctx context.Context, _ *cluster.View) (leg, error) {
 	}
 	t.path.record.Member = t.Member
 	registry := t.path.proxy.options.Links
-	agents := registry.Locate(links.Member(t.Member))
+	agents := registry.Find(ctx, links.Member(t.Member))
 	switch {
 	case len(agents) == 0 && registry.Ready() != nil:
 		return nil, refusal.New(refusal.NotReady, "", "the server has just started, and cannot reach member %s yet; try again", t.Member)

@@ -39,7 +39,7 @@ func (t *nodeTarget) open(ctx context.Context, view *cluster.View) (leg, error) 
 		if t.path.servesPod, err = t.path.checkEndpoint(view, t.path.node); err != nil {
 			return nil, err
 		}
-		return t.path.openStream(t.path.node.Name, t.path.linkRequest(nil), t.explain)
+		return t.path.openStream(ctx, t.path.node.Name, t.path.linkRequest(nil), t.explain)
 	}
 	return t.path.dialDirect(ctx, decision)
 }

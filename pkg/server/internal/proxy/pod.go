@@ -67,7 +67,7 @@ func (t *podTarget) open(ctx context.Context, view *cluster.View) (leg, error) {
 	case t.path.node.Edge:
 		request := t.path.linkRequest(protocol.PodMeta(t.address))
 		request.Port = 0
-		return t.path.openStream(t.path.node.Name, request, t.explain)
+		return t.path.openStream(ctx, t.path.node.Name, request, t.explain)
 	}
 	return t.path.dialDirect(ctx, decision)
 }

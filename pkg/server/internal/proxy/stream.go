@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"errors"
 
 	"culvert.dev/culvert/pkg/internal/link"
@@ -9,9 +10,9 @@ import (
 )
 
 // openStream asks a node's agent. It does not wait for the answer, so the caller's first bytes travel with the open.
-func (p *path) openStream(node string, request links.Request, explain func(error) error) (leg, error) {
+func (p *path) openStream(ctx context.Context, node string, request links.Request, explain func(error) error) (leg, error) {
 	registry := p.proxy.options.Links
-	agents := registry.Locate(links.Node(node))
+	agents := registry.Find(ctx, links.Node(node))
 	if len(agents) == 0 {
 		// The agent is to blame only if this replica could have known of it.
 		if err := registry.Ready(); err != nil {
