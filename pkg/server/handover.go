@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -52,10 +53,11 @@ func (s *server) standBy(stop, serving context.Context, prepared func()) (tookOv
 				return nil
 			}
 			err := s.sockets.listen(ctx, s.options)
-			if err == nil {
-				prepared()
+			if err != nil {
+				return fmt.Errorf("%w; if the running server has that address for another purpose, free it in one upgrade and use it in the next", err)
 			}
-			return err
+			prepared()
+			return nil
 		},
 		Receive: func(from *link.Receiver) {
 			s.links.ReceiveHold(from)

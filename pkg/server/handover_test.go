@@ -10,9 +10,12 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync/atomic"
 	"testing"
 
+	"culvert.dev/culvert/pkg/internal/link"
+	"culvert.dev/culvert/pkg/server/internal/door"
 	"culvert.dev/culvert/pkg/server/internal/links"
 	"culvert.dev/culvert/test/testkit"
 )
@@ -109,11 +112,7 @@ func TestWhatCannotBeHandedOverIsServedUntilTheDrainTimeout(t *testing.T) {
 		r.linkAgent("a", old)
 		kept := r.open(old, "a", "a") // As at the gRPC door, nothing joins it.
 		next := r.standBy(old)
-		stopped := make(chan struct{})
-		go func() {
-			defer close(stopped)
-			old.stop()
-		}()
+		stopped := old.stopSoon()
 		r.await("the agent to reach the new process", func() bool {
 			held := next.held(links.Node("a"))
 			return held != nil && !held.Session.Piped()
@@ -155,6 +154,20 @@ func TestNewSettingsApplyToWhatIsHandedOver(t *testing.T) {
 	r.await("b to be unlinked", func() bool { _, err := b.Linked(); return err != nil })
 }
 
+func TestAStandbyThatCameTooLateKeepsItsSocket(t *testing.T) {
+	r := newRig(t)
+	door := &net.UnixAddr{Net: "unix", Name: filepath.Join(t.TempDir(), "door")}
+	old := r.startReplica("one", "--connect-socket", door.Name, "--shutdown-grace=1m")
+	r.linkAgent("a", old)
+	path := r.open(old, "a", "a")
+	go old.stop()
+	r.await("the old process to stop by itself", old.links.Draining)
+	next := r.standBy(old, "--connect-socket", door.Name)
+	path.Close()
+	r.await("the agent to link to the new one", func() bool { return next.held(links.Node("a")) != nil })
+	testkit.Must(call(door, "a", kubeletPort, "")).Close()
+}
+
 func TestAStandbyThatIsStoppedChangesNothing(t *testing.T) {
 	r := newRig(t)
 	old := r.startReplica("one")
@@ -165,4 +178,60 @@ func TestAStandbyThatIsStoppedChangesNothing(t *testing.T) {
 	r.await("the old process to notice", func() bool { return !old.sockets.process.HasStandby() })
 	testkit.Check(t, echo(path))
 	r.open(old, "a", "a")
+}
+
+func TestAnOldProcessDoesNotOutliveAnUninstall(t *testing.T) {
+	r := newRig(t)
+	old := r.startReplica("one")
+	testkit.Must(r.tryOpen(old, request(door.GRPC, "127.0.0.1", uint16(testkit.Listen(t).Addr().(*net.TCPAddr).Port))))
+	next := r.standBy(old)
+	stopped := old.stopSoon()
+	r.await("the hand-over", next.active.Load)
+	next.stop()
+	testkit.Receive(t, stopped)
+}
+
+func TestARecalledAgentDoesNotGiveUpItsStreamsForAnotherReplica(t *testing.T) {
+	r := newRig(t)
+	old, front := r.startReplica("one"), testkit.Listen(t)
+	other := r.startReplica("two") // It cannot relay, as it knows of no other.
+	a := r.linkAgent("a", old)
+	path := r.open(old, "a", "a")
+	a.target.Set(&replica{address: front.Addr().(*net.TCPAddr).AddrPort()})
+	r.standBy(old)
+	stopped := old.stopSoon()
+	for range 2 { // The second dial shows what became of the first.
+		near, far := testkit.Must(front.Accept()), testkit.Must(net.Dial("tcp", other.address.String()))
+		go link.Join(near, far)
+	}
+	testkit.Check(t, echo(path))
+	a.target.Set(old)
+	path.Close()
+	testkit.Receive(t, stopped)
+}
+
+func TestCallersOfTheOldProcessAreServedFromTheFirstMoment(t *testing.T) {
+	r := newRig(t)
+	old := r.startReplica("one")
+	r.linkAgent("a", old)
+	for range 5 {
+		kept, next := r.open(old, "a", "a"), r.standBy(old)
+		stopped := old.stopSoon()
+		for !old.links.Linked(links.Node("any, once it hands over")) {
+			runtime.Gosched()
+		}
+		testkit.Check(t, errors.Join(r.open(old, "a", "a").Close(), kept.Close()))
+		testkit.Receive(t, stopped)
+		old = next
+	}
+}
+
+// stopSoon begins to stop the process.
+func (p *replica) stopSoon() (stopped <-chan struct{}) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		p.stop()
+	}()
+	return done
 }

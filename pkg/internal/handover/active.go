@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
+	"syscall"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -42,7 +43,7 @@ func (p *Process) Serve(ctx context.Context, credentials pki.Credentials) {
 		_ = inbound.Serve(ctx, listener, func(ctx context.Context, conn net.Conn) {
 			leave, err := gate.Enter(inbound.Source(conn).Addr())
 			if local, ok := conn.(*net.UnixConn); ok && err == nil {
-				other, err := authenticate(ctx, local, tls.Server, credentials)
+				other, err := authenticate(ctx, local, tls.Server(local, pki.HandoverTLS(credentials, callerName(local.RemoteAddr()))))
 				if leave(); err == nil {
 					p.admit(ctx, other)
 					return
@@ -69,6 +70,7 @@ func (p *Process) admit(ctx context.Context, other *channel.Channel) {
 		return
 	}
 	defer context.AfterFunc(ctx, other.Interrupt)()
+	p.ownFiles(false) // That process may come to serve them, even without a hand-over.
 	p.sendListeners(other, false)
 	_ = other.Flush() // Await fails too.
 	_, err := channel.Await[signal](other)
@@ -103,6 +105,7 @@ func (p *Process) readyStandby() *standby {
 // Successor is a hand-over that has begun.
 type Successor struct {
 	link.Sender
+	name  string // of the hand-over's socket
 	began time.Time
 }
 
@@ -131,9 +134,8 @@ func (p *Process) Begin(ctx context.Context) *Successor {
 	p.mu.Lock()
 	p.left = true
 	p.mu.Unlock()
-	p.ownFiles(false)
 	p.sendListeners(s.channel, true)
-	return &Successor{Sender: link.Sender{Channel: s.channel}, began: began}
+	return &Successor{Sender: link.Sender{Channel: s.channel}, name: p.name, began: began}
 }
 
 // Finish returns once the new process serves, or has failed to say so.
@@ -150,13 +152,22 @@ func (s *Successor) Finish(ctx context.Context) {
 
 // Drain waits until nothing passes through this process any more, or for timeout, and cuts
 // what is left. own counts the program's open streams, which include those on links.
+// It does not wait once no process is active on this host, as after an uninstall.
 func (s *Successor) Drain(ctx context.Context, timeout time.Duration, own func() int) {
 	var connections, streams int
-	_ = wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, timeout, true, func(context.Context) (bool, error) {
+	_ = wait.PollUntilContextTimeout(ctx, retryPause, timeout, true, func(context.Context) (bool, error) {
 		connections, streams = s.Left()
 		streams = max(streams, own())
-		return connections+streams == 0, nil
+		return connections+streams == 0 || !s.followed(), nil
 	})
 	s.Close()
 	klog.FromContext(ctx).Info("Drained", "streamsCut", streams, "linksLeftToResume", connections, "drainTimeout", timeout)
+}
+
+func (s *Successor) followed() bool {
+	conn, err := net.Dial("unix", s.name)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return !errors.Is(err, syscall.ECONNREFUSED)
 }

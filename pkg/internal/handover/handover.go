@@ -23,6 +23,7 @@ import (
 	"crypto/tls"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
@@ -93,14 +94,23 @@ func (p *Process) claim() (net.Listener, error) {
 
 // authenticate uses TLS only for its handshake, since sockets cannot travel inside it. Neither
 // side reads ahead: the standby says the last word of TLS, and the active process the next.
-func authenticate(ctx context.Context, conn *net.UnixConn, side func(net.Conn, *tls.Config) *tls.Conn, credentials pki.Credentials) (*channel.Channel, error) {
+func authenticate(ctx context.Context, conn *net.UnixConn, secured *tls.Conn) (*channel.Channel, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
-	if err := side(conn, pki.HandoverTLS(credentials)).HandshakeContext(ctx); err != nil {
+	if err := secured.HandshakeContext(ctx); err != nil {
 		_ = conn.Close()
 		return nil, err
 	}
 	return channel.New(conn), nil
+}
+
+// callerName is the name of a standby's own socket, which it repeats in its handshake. So a
+// process that merely passed the handshake on, to get what follows, would be found out.
+func callerName(address net.Addr) string {
+	if unix, ok := address.(*net.UnixAddr); ok && unix != nil {
+		return strings.TrimPrefix(unix.Name, "@")
+	}
+	return ""
 }
 
 func say(to *channel.Channel) error {

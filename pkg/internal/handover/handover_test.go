@@ -162,3 +162,14 @@ func TestASecondStandbyWaitsForItsTurn(t *testing.T) {
 	testkit.Go(t, func(ctx context.Context) { second.Serve(ctx, credentials) })
 	testkit.Await(t, "the third to stand by for the second", second.HasStandby)
 }
+
+func TestAProcessThatPassesAHandshakeOnGetsNothing(t *testing.T) {
+	h := newHost(t)
+	old, _, _ := h.startActive()
+	next := New(pki.Agent, rand.Text(), "a")
+	between := testkit.Must(net.Listen("unix", next.name))
+	defer between.Close()
+	go func() { link.Join(testkit.Must(between.Accept()), testkit.Must(net.Dial("unix", old.name))) }()
+	_, err := next.attach(t.Context(), h.ca.Credentials(pki.Agent, "a", ""))
+	testkit.WantError(t, err, "tls:")
+}

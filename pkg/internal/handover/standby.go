@@ -2,6 +2,7 @@ package handover
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -70,11 +71,11 @@ func (p *Process) StandBy(ctx context.Context, s Standby) (serving func(), err e
 }
 
 func (p *Process) attach(ctx context.Context, credentials pki.Credentials) (*channel.Channel, error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: p.name})
+	conn, err := net.DialUnix("unix", &net.UnixAddr{Name: "@culvert-standby-" + rand.Text()}, &net.UnixAddr{Name: p.name})
 	if err != nil {
 		return nil, err
 	}
-	old, err := authenticate(ctx, conn, tls.Client, credentials)
+	old, err := authenticate(ctx, conn, tls.Client(conn, pki.HandoverTLS(credentials, callerName(conn.LocalAddr()))))
 	if err != nil {
 		return nil, err
 	}

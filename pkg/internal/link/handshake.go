@@ -74,7 +74,10 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 		if theirs.second {
 			return c.answerSecond(theirs, previous)
 		}
-		mine.session, mine.received = previous.resumePoint(false)
+		if mine.session, mine.received = previous.resumePoint(false); previous.hasMoved() {
+			c.writeRefusal(ErrHandedOver) // A new session would end the one in the new process.
+			return ErrHandedOver
+		}
 		if mine.session == "" || mine.session != theirs.session {
 			mine.session, mine.received, theirs.received = rand.Text(), 0, 0
 			return c.writeHello(mine)

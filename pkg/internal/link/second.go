@@ -68,7 +68,7 @@ func (c *connection) answerSecond(theirs hello, held *Session) error {
 func (s *Session) attachSecond(c *connection) error {
 	s.mu.Lock()
 	defer s.unlock()
-	if s.conn == nil {
+	if s.conn == nil || s.handedOver {
 		go c.close()
 		return errNoFirst
 	}

@@ -109,7 +109,7 @@ func (r *Receiver) ReceiveLocal(config Config) {
 func (r *Receiver) startLocal(session *Session) {
 	c := newConnection(Wire(r.Channel.ReadConn()))
 	r.undo = append(r.undo, c.close, func() { session.Close(nil) })
-	r.OnStart(func() { session.attachLocal(c) })
+	r.tasks = append(r.tasks, func() { session.attachLocal(c) }) // Its streams need all the rest.
 }
 
 // newLocal returns a session that needs no handshake, and that nobody resumes.

@@ -216,3 +216,27 @@ func TestAResetDuringAHandOverIsNoEndOfFile(t *testing.T) {
 		}
 	}
 }
+
+func TestTheOldProcessTakesNoConnectionForASessionThatHasMoved(t *testing.T) {
+	for _, keeps := range []bool{false, true} {
+		p, ends := startProcesses(t)
+		if keeps {
+			p.open(t)
+		}
+		testkit.Must(ends[0].handOver(t, -1))
+		first := p.agent
+		dialed, accepted := tcpPair(t)
+		if err := p.tryConnect(t, dialed, accepted); !errors.Is(err, ErrHandedOver) || p.agent != first || !first.Up() {
+			t.Errorf("a late resumption got %v, and the session is %s", err, first.State())
+		}
+
+		dialed, accepted = tcpPair(t)
+		go first.AddSecond(t.Context(), dialed, nil)
+		Accept(t.Context(), accepted, func(Meta) (*Session, *Error) { return p.server, nil }, nil, &Config{})
+		p.server.mu.Lock()
+		if p.server.second != nil {
+			t.Error("its duplicates would enter the sequence of the streams that were kept")
+		}
+		p.server.mu.Unlock()
+	}
+}

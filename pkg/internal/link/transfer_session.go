@@ -61,6 +61,15 @@ func (s *Session) Hold() {
 	s.held = true
 }
 
+func (s *Session) hasMoved() bool {
+	if s == nil {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.handedOver
+}
+
 // Send moves a session to the new process. In this one it opens no more streams, makes no more
 // callbacks, and is closed unless it keeps streams.
 func (x *Sender) Send(s *Session) {

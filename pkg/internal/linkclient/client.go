@@ -21,6 +21,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -84,6 +85,7 @@ type Client struct {
 	leaving context.Context
 	leave   context.CancelFunc
 	left    chan struct{}
+	inHello atomic.Bool
 
 	mu      sync.Mutex
 	current *connection // nil until the first link

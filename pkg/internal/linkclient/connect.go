@@ -171,7 +171,7 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 		return nil, c.explain(err, ours)
 	}
 	chain := conn.ConnectionState().PeerCertificates
-	works := old != nil && (purpose == needLinkPort || purpose == needLink && old.session.State() == link.Connected)
+	works := old != nil && (purpose == needLinkPort || (purpose == needLink || c.recalled(old)) && old.session.State() == link.Connected)
 	if works && chain[0].Subject.CommonName != old.theirs.chain[0].Subject.CommonName {
 		// A replica that cannot relay to the session's owner answers as itself. It would
 		// start a new session, and so end the streams of a link that works.
@@ -183,6 +183,8 @@ func (c *Client) handshake(ctx context.Context, address transport.Address, socke
 		config.Padding = padding
 		defer time.AfterFunc(paddingTimeout+4*secured.Sub(began), cancel).Stop()
 	}
+	c.inHello.Store(true)
+	defer c.inHello.Store(false)
 	session, err := link.Connect(ctx, conn, previous, c.hello(address, socket), &config)
 	switch {
 	case err != nil && ctx.Err() != nil && !path.tested && time.Since(secured) >= paddingTimeout:

@@ -16,6 +16,9 @@ import (
 	"culvert.dev/culvert/pkg/internal/transport"
 )
 
+// helloPatience is how long Hold waits for the answer to a hello.
+const helloPatience = time.Second
+
 // savedClient is followed by the current session, if it has a chain, and by the draining ones.
 type savedClient struct {
 	Address  transport.Address `json:"address"`
@@ -74,11 +77,23 @@ func (c *Client) try(ctx context.Context) error {
 
 // Hold ends Run, which must have been started, and leaves the sessions open for Send.
 func (c *Client) Hold() {
+	// The server may have moved the session to the new connection already, and would lose it.
+	for end := time.Now().Add(helloPatience); c.inHello.Load() && time.Now().Before(end); {
+		time.Sleep(time.Millisecond)
+	}
 	c.leave()
 	<-c.left
 	for _, session := range c.sessions() {
 		session.Hold()
 	}
+}
+
+// recalled reports whether a link with streams only has to leave a process that is being replaced.
+func (c *Client) recalled(old *connection) bool {
+	c.mu.Lock()
+	asked := old.greeting.Redial || old.ours == nil
+	c.mu.Unlock()
+	return asked && old.session.Streams() > 0
 }
 
 // sessions is for the goroutine that has held the client.

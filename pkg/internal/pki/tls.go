@@ -113,11 +113,17 @@ func verifyConnection(credentials Credentials, state tls.ConnectionState, role R
 	return nil
 }
 
-// HandoverTLS is for both ends of a hand-over. It accepts only this process's own role and name.
-func HandoverTLS(credentials Credentials) *tls.Config {
+// HandoverTLS is for both ends of a hand-over. It accepts only this process's own role and
+// name, and both ends must give the same name for the connection, which travels as the SNI.
+func HandoverTLS(credentials Credentials, connection string) *tls.Config {
 	config := baseTLS()
-	config.NextProtos = []string{handoverProtocol}
-	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(credentials) }
+	config.NextProtos, config.ServerName = []string{handoverProtocol}, connection
+	config.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+		if connection == "" || hello.ServerName != connection {
+			return nil, errors.New("the handshake was made for another connection")
+		}
+		return current(credentials)
+	}
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current(credentials) }
 	config.ClientAuth, config.InsecureSkipVerify = tls.RequireAnyClientCert, true
 	config.VerifyConnection = func(state tls.ConnectionState) error {
