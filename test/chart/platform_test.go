@@ -7,6 +7,8 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"culvert.dev/culvert/test/testkit"
 )
@@ -25,6 +27,15 @@ func TestAPlatformsSettingsReachThePods(t *testing.T) {
 		want(t, "labels", len(pod.Labels), 3)
 		want(t, "label and annotation", pod.Labels["team"]+" "+pod.Annotations["example.com/a"], "edge b")
 	}
+}
+
+func TestADeploymentsNewPodsStartBesideTheOld(t *testing.T) {
+	spec := get[*appsv1.Deployment](t, render(t, deployment), "culvert-server").Spec
+	want(t, "servers down at once", spec.Strategy.RollingUpdate.MaxUnavailable.String(), "0")
+	pod := labels.Merge(spec.Template.Labels, labels.Set{"pod-template-hash": "1"})
+	avoided := testkit.Must(metav1.LabelSelectorAsSelector(spec.Template.Spec.Affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution[0].LabelSelector))
+	want(t, "it avoids its like", avoided.Matches(pod), false)
+	want(t, "it avoids the previous release's", avoided.Matches(labels.Merge(spec.Selector.MatchLabels, labels.Set{"pod-template-hash": "0"})), true)
 }
 
 func TestLoadBalancerSettings(t *testing.T) {

@@ -104,6 +104,9 @@ doubled so that the kubelet does not read a user's text as a variable.
 {{- $values := get (first .).Values (last .) -}}
 labels:
   {{- include "culvert.labels" (last .) | nindent 2 }}
+  {{- if eq (get $values "kind") "Deployment" }}
+  culvert.dev/shares-node: "true"
+  {{- end }}
   {{- range $label, $text := $values.podLabels }}
   {{ toJson $label }}: {{ trim $text | toJson }}
   {{- end }}

@@ -121,6 +121,7 @@ spec:
             nodeSelectorTerms:
               {{- include "culvert.serverNodes" . | nindent 14 }}
       {{- if not $onHost }}
+        {{- include "culvert.deploymentAntiAffinity" . | nindent 8 }}
       {{- include "culvert.deploymentSpread" . | nindent 6 }}
       {{- end }}
       {{- with $server.tolerations | default ($onHost | ternary (list (dict "operator" "Exists")) list) }}
