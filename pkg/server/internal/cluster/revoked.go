@@ -44,14 +44,16 @@ func (w *Watcher) followRevoked(ctx context.Context) {
 		data, _ := source.Get(w.options.Namespace + "/" + name)
 		names, err := nodeapi.ParseRevoked(data)
 		next := revocations{names: sets.New(names...)}
-		if err == nil {
-			logger.Info("Read the revoked nodes", "count", len(next.names))
-		} else {
+		before := w.revoked.Get()
+		switch {
+		case err != nil:
 			next = revocations{problem: fmt.Errorf("cannot read the revoked nodes in ConfigMap %s: %w; helm upgrade restores it", name, err)}
-			if before := w.revoked.Get().names; before != nil {
-				next.names = before.Clone().Insert(names...)
+			if before.names != nil {
+				next.names = before.names.Clone().Insert(names...)
 			}
 			logger.Error(next.problem, "No node is taken off the list meanwhile, and a server that starts links none")
+		case before.problem != nil || !before.names.Equal(next.names):
+			logger.Info("Read the revoked nodes", "count", len(next.names))
 		}
 		w.revoked.Set(next)
 		w.bell.Ring()
