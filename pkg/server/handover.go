@@ -26,6 +26,7 @@ const (
 	// openPatience is how long new callers queue for the sake of those whose paths are opening.
 	openPatience   = time.Second
 	resignPatience = 2 * time.Second
+	endingPatience = time.Second
 	pollPeriod     = 5 * time.Millisecond
 	portsPeriod    = 100 * time.Millisecond
 )

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 
 	"culvert.dev/culvert/pkg/internal/handover"
 	"culvert.dev/culvert/pkg/internal/socket"
@@ -38,7 +39,7 @@ type sockets struct {
 func (o *options) open(ctx context.Context, process *handover.Process) (s *sockets, err error) {
 	s = &sockets{process: process, tcp: map[*port]net.Listener{}}
 	if s.process.Claim() {
-		if err := s.listen(ctx, o); err != nil && (!errors.Is(err, syscall.EADDRINUSE) || !o.serverRunsHere(ctx)) {
+		if err := s.listenFirst(ctx, o); err != nil {
 			return s, err
 		}
 	}
@@ -53,6 +54,18 @@ func (o *options) open(ctx context.Context, process *handover.Process) (s *socke
 		}
 	}
 	return s, inFlag("audit-log", s.openAudit(o.auditLog))
+}
+
+// listenFirst takes it for no error that a server has the ports. One that is ending may have them and no longer answer.
+func (s *sockets) listenFirst(ctx context.Context, o *options) error {
+	err := s.listen(ctx, o)
+	if errors.Is(err, syscall.EADDRINUSE) && o.serverRunsHere(ctx) {
+		return nil
+	}
+	for began := time.Now(); errors.Is(err, syscall.EADDRINUSE) && time.Since(began) < endingPatience; err = s.listen(ctx, o) {
+		time.Sleep(portsPeriod)
+	}
+	return err
 }
 
 // listen opens or inherits each listener. After a failure it can be called again.
