@@ -21,6 +21,7 @@ const (
 // of a hung process. Times are durations since the session began.
 type liveness struct {
 	dialer       bool
+	endless      bool          // no silence ends the connection
 	heartbeat    time.Duration // the dialer's
 	pulses       bool          // the dialer probes with a single byte, as the acceptor answers those; see wire.pulse
 	doubtTimeout time.Duration
@@ -68,6 +69,9 @@ func (l *liveness) doubtAfter(rtt time.Duration) time.Duration {
 }
 
 func (l *liveness) deadAt() time.Duration {
+	if l.endless {
+		return never
+	}
 	idle := min(l.heartbeat+deadTimeout, max(maxSilence, l.heartbeat+maxDoubt))
 	return min(after(l.waitingSince, deadTimeout), l.receivedAt+idle)
 }

@@ -13,7 +13,7 @@ import (
 //   - Joins.Send stops the copies, and sends their sockets (transfer_join.go).
 //   - Sender.Send sends each session's state (transfer_session.go).
 //   - TLS cannot move, so the old process passes a connection's frames through a pipe until
-//     the session has been resumed on a new one (transfer_pipe.go).
+//     the session has been resumed on a new one (transfer_pipe.go, transfer_carrier.go).
 //   - A stream that the old process still uses is kept: the old session becomes one with the
 //     new process, which joins each of its streams to the real one.
 
@@ -27,9 +27,10 @@ const localHeartbeat = time.Second
 type Sender struct {
 	Channel *channel.Channel
 
-	local []*Session // with the new process
-	pipes []*connection
-	piped atomic.Int64
+	local   []*Session // with the new process
+	carrier *carrier
+	pipes   []*connection
+	piped   atomic.Int64
 }
 
 // Left returns how many connections and streams still pass through this process.
@@ -48,6 +49,9 @@ func (s *Sender) Close() {
 	for _, c := range s.pipes {
 		c.abort()
 	}
+	if s.carrier != nil {
+		s.carrier.session.Close(&Error{CodeShutdown, "the process that carried the connection was replaced, and has stopped"})
+	}
 }
 
 // SendLocal returns a new session with the new process, which calls ReceiveLocal.
@@ -64,6 +68,7 @@ func (s *Sender) SendLocal(config Config) *Session {
 type Receiver struct {
 	Channel *channel.Channel
 
+	carrier     *carrier
 	moved       map[streamKey]*Stream
 	start, undo []func()
 	tasks       []func() // each gets a goroutine once all has started
@@ -96,7 +101,7 @@ func (r *Receiver) Start() error {
 			go task()
 		}
 	}
-	r.start, r.undo, r.tasks = nil, nil, nil
+	r.start, r.undo, r.tasks, r.carrier = nil, nil, nil, nil
 	return r.Channel.Err()
 }
 

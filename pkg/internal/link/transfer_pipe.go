@@ -1,10 +1,6 @@
 package link
 
-import (
-	"encoding/binary"
-	"net"
-	"time"
-)
+import "time"
 
 // savedConnection is what the new process needs to go on with a connection's frames.
 type savedConnection struct {
@@ -23,7 +19,7 @@ func (s *Session) Piped() bool {
 // pipe has c's further frames go to the new process, and that one's to c. It needs the session's lock.
 func (x *Sender) pipe(c *connection) *savedConnection {
 	saved := &savedConnection{c.readOffset, c.outbox, c.live.heartbeat}
-	c.outbox, c.pipe = nil, x.Channel.WritePipe()
+	c.outbox, c.pipe = nil, x.nextPipe()
 	c.configure(tcpSettings{}) // The pacer that set them is gone.
 	x.pipes = append(x.pipes, c)
 	x.piped.Add(1)
@@ -40,9 +36,9 @@ func (x *Sender) pipe(c *connection) *savedConnection {
 // copyToPipe passes on a frame, and frees it.
 func (c *connection) copyToPipe(fr frame) {
 	defer fr.payload.free()
-	payload := fr.payload.unread()
-	parts := net.Buffers{binary.AppendUvarint([]byte{byte(fr.kind)}, uint64(len(payload))), payload}
-	_, _ = parts.WriteTo(c.pipe) // copyFromPipe meets the same error.
+	whole := newChunk(fr.size)
+	defer whole.free()
+	_, _ = c.pipe.Write(appendFrame(whole.data, fr.kind, fr.payload.unread())) // copyFromPipe meets the same error.
 }
 
 // copyFromPipe closes the connection when the pipe ends. The reader does the reverse.
@@ -63,7 +59,7 @@ func (c *connection) copyFromPipe() {
 // startPiped has the session go on as after a resumption: it sends again whatever is
 // unacknowledged, and the peer skips what it has.
 func (r *Receiver) startPiped(s *Session, saved *savedConnection) {
-	c := newConnection(Wire(r.Channel.ReadConn()))
+	c := newConnection(r.nextPipe())
 	c.piped, c.readOffset, c.writeOffset, c.outbox = true, saved.ReadOffset, -1, saved.Outbox
 	c.live = liveness{dialer: s.dialer, heartbeat: saved.Heartbeat}
 	r.undo = append(r.undo, c.close)
