@@ -164,15 +164,22 @@ func (f *fleetRun) measureRequests(ctx context.Context) error {
 	return errors.Join(fleet.AskAll(ctx, f.small.socket, f.small.nodes, fleet.MaxAnswer), f.measureKeptAlive(ctx), f.stopRival(ctx))
 }
 
+// roomForConnections returns for how many of the large fleet's nodes a server's open files allow a connection.
+func roomForConnections() (int, error) {
+	const otherFiles = 1000
+	var files unix.Rlimit
+	err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
+	return max(0, int(min(files.Max, 2*largeFleet+otherFiles))-largeFleet-otherFiles), err
+}
+
 // measureKeptAlive asks each node for a few small answers on one connection, as
 // a scraper does, and leaves open as many of those as a server's files allow.
 func (f *fleetRun) measureKeptAlive(ctx context.Context) error {
-	const otherFiles, settle = 1000, 5 * time.Second
-	var files unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+	const settle = 5 * time.Second
+	kept, err := roomForConnections()
+	if err != nil {
 		return err
 	}
-	kept := int(min(files.Max, 2*largeFleet+otherFiles)) - largeFleet - otherFiles
 	open := f.row("Connections kept alive after three answers of 12 KiB from each agent", "connections")
 	add := f.memoryRows("with those")
 	for _, s := range f.rivals() { // One at a time, for this process's own files.

@@ -65,6 +65,7 @@ func sections() []section {
 		{name: "limit", measure: measureStreamLimit},
 		{name: "idle", measure: measureIdle, turn: background},
 		{name: "fleet", measure: measureFleet, turn: ownCluster},
+		{name: "fleet-upgrade", measure: measureUpgrade, turn: ownCluster},
 		{name: "members", measure: measureMembers, turn: ownCluster},
 		{name: "apiserver-fleet", measure: measureFleetThroughAPIServer, turn: ownCluster},
 		{name: "exec", measure: onRealCluster(measureExec), turn: ownCluster},

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"culvert.dev/culvert/test/testkit"
@@ -59,6 +60,46 @@ func askThrough(conn net.Conn, target string, n Node, size uint32) error {
 		return fmt.Errorf("connecting to %s: %w", n.Name, err)
 	}
 	return AskOver(conn, n, size)
+}
+
+// Hold opens a connection to each node, as a scraper's pool has. The caller closes them, even after an error.
+func Hold(ctx context.Context, socket string, nodes []Node) (Pool, error) {
+	pool := Pool{nodes, make([]net.Conn, len(nodes))}
+	return pool, Each(ctx, len(nodes), func(ctx context.Context, i int) (err error) {
+		if pool.conns[i], err = new(net.Dialer).DialContext(ctx, "unix", socket); err != nil {
+			return err
+		}
+		_ = pool.conns[i].SetDeadline(time.Now().Add(askLimit))
+		if err := testkit.Connect(pool.conns[i], netip.AddrPortFrom(nodes[i].Address, KubeletPort).String()); err != nil {
+			return fmt.Errorf("connecting to %s: %w", nodes[i].Name, err)
+		}
+		return AskOver(pool.conns[i], nodes[i], 0)
+	})
+}
+
+// Pool is one open connection to each of some nodes.
+type Pool struct {
+	nodes []Node
+	conns []net.Conn
+}
+
+// Ask asks over each connection, and returns the failures.
+func (p Pool) Ask(ctx context.Context) []error {
+	failures := make([]error, len(p.conns))
+	interrupted := Each(ctx, len(p.conns), func(_ context.Context, i int) error {
+		failures[i] = AskOver(p.conns[i], p.nodes[i], 0)
+		return nil
+	})
+	return slices.DeleteFunc(append(failures, interrupted), func(err error) bool { return err == nil })
+}
+
+// Close closes the connections.
+func (p Pool) Close() {
+	for _, conn := range p.conns {
+		if conn != nil {
+			_ = conn.Close()
+		}
+	}
 }
 
 // AskOver is Ask on a connection that should lead to the node.

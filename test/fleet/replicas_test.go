@@ -4,9 +4,9 @@ package fleet_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -44,13 +44,9 @@ func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
 	addServer()
 	testkit.Check(t, c.StartAgents(nodes))
 	awaitLinks(t, servers, len(nodes), len(nodes))
-	var pooled []net.Conn
-	for _, node := range nodes[:100] {
-		conn := testkit.Must(net.Dial("unix", servers[0].Socket))
-		defer conn.Close()
-		testkit.Check(t, testkit.Connect(conn, netip.AddrPortFrom(node.Address, fleet.KubeletPort).String()))
-		pooled = append(pooled, conn)
-	}
+	pool, err := fleet.Hold(ctx, servers[0].Socket, nodes[:100])
+	defer pool.Close()
+	testkit.Check(t, err)
 	addServer()
 	addServer()
 
@@ -63,9 +59,7 @@ func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
 		if len(outcome.Failures) > 0 {
 			t.Errorf("%d failed, the first with: %v", len(outcome.Failures), outcome.Failures[0])
 		}
-		for i, conn := range pooled {
-			testkit.Check(t, fleet.AskOver(conn, nodes[i], 1))
-		}
+		testkit.Check(t, errors.Join(pool.Ask(ctx)...))
 	})
 
 	// No kubelet is here to kill it, so the agents must notice by themselves.

@@ -29,7 +29,6 @@ const ServerUser = "system:serviceaccount:" + lab.Namespace + ":culvert-server"
 const (
 	linkPort   = 10262
 	dnsAddress = "127.0.0.1:10253"
-	daemon     = "server"
 )
 
 // Server is a culvert-server on a host of its own, with the rights and the
@@ -39,7 +38,8 @@ type Server struct {
 	// Socket takes HTTP CONNECT.
 	Socket string
 
-	command []string
+	environment, command []string
+	daemon               string // the present process's name, and its log's
 }
 
 // Publish sets the address that later servers give the agents. If that is empty, they give each server's.
@@ -51,7 +51,7 @@ func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{Status: Status{Host: host, Port: 10265}, Socket: host.Path("connect.sock")}
+	s := &Server{Status: Status{Host: host, Port: 10265}, Socket: host.Path("connect.sock"), environment: r.environment, daemon: "server"}
 	r.servers = append(r.servers, s)
 	if _, err := r.AddNode(ctx, host.Name, host.IPv4(), lab.ControlPlaneLabel, ""); err != nil {
 		return nil, err
@@ -59,10 +59,10 @@ func (r *Rig) AddServer(ctx context.Context) (*Server, error) {
 	if err := errors.Join(r.writeServerKubeconfig(host), r.listReplica(ctx, host)); err != nil {
 		return nil, err
 	}
-	s.command = slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, r.environment, r.user.Command(
+	s.command = r.user.Command(
 		r.program("culvert-server"), "--kubeconfig="+host.Path("kubeconfig"), "--node-name="+host.Name, "--state-dir="+host.Path("state"),
 		"--connect-socket="+s.Socket, "--profiling", fmt.Sprint("--members=", r.members), "--link-via-apiserver="+r.via,
-	))
+	)
 	if r.published == nil {
 		r.Publish(host.IPv4().String())
 	}
@@ -129,23 +129,43 @@ func (s *Server) ReachPods() { s.command = append(s.command, podFlag) }
 
 // Start runs the server, with the state that it had, and waits until it is ready.
 func (s *Server) Start(ctx context.Context) error {
-	if err := s.Host.Start(daemon, "env", s.command...); err != nil {
-		return err
-	}
-	ctx, giveUp := context.WithCancelCause(ctx)
-	defer giveUp(nil)
-	return lab.Await(ctx, s.Host.Name+" to be ready", func(ctx context.Context) error {
-		if s.gone() {
-			log, _ := os.ReadFile(s.Host.Log(daemon)) // Nothing to show is an answer too.
-			giveUp(fmt.Errorf("it exited: %s", lab.Tail(string(log), 3)))
-		}
+	return s.start(ctx, "to be ready", func(ctx context.Context) error {
 		_, err := s.Get(ctx, "/readyz")
 		return err
 	})
 }
 
+// StartSuccessor runs a second process with the same flags, and waits until it stands by, as a
+// startup probe does. From then on s is that process. It returns the old one, for Signal and Gone.
+func (s *Server) StartSuccessor(ctx context.Context) (*Server, error) {
+	old := *s
+	s.daemon += "-next"
+	return &old, s.start(ctx, "to stand by", func(context.Context) error {
+		_, err := os.Stat(s.startedFile())
+		return err
+	})
+}
+
+func (s *Server) startedFile() string { return s.Host.Path("state", s.daemon+".started") }
+
+func (s *Server) start(ctx context.Context, until string, check func(context.Context) error) error {
+	args := slices.Concat([]string{"-i", "PATH=" + os.Getenv("PATH")}, s.environment, []string{"CULVERT_STARTED_FILE=" + s.startedFile()}, s.command)
+	if err := s.Host.Start(s.daemon, "env", args...); err != nil {
+		return err
+	}
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	return lab.Await(ctx, s.Host.Name+" "+until, func(ctx context.Context) error {
+		if s.Gone() {
+			log, _ := os.ReadFile(s.Host.Log(s.daemon)) // Nothing to show is an answer too.
+			giveUp(fmt.Errorf("it exited: %s", lab.Tail(string(log), 3)))
+		}
+		return check(ctx)
+	})
+}
+
 // Kill ends the server with SIGKILL, and waits until its ports are free.
-func (s *Server) Kill(ctx context.Context) error { return s.Host.Stop(ctx, daemon) }
+func (s *Server) Kill(ctx context.Context) error { return s.Host.Stop(ctx, s.daemon) }
 
 // Signal sends a signal to the server's present process.
 func (s *Server) Signal(signal syscall.Signal) error {
@@ -156,11 +176,11 @@ func (s *Server) Signal(signal syscall.Signal) error {
 	return syscall.Kill(pid, signal)
 }
 
-// gone reports whether the process has been reaped.
-func (s *Server) gone() bool { return s.Signal(0) != nil }
+// Gone reports whether the process has been reaped.
+func (s *Server) Gone() bool { return s.Signal(0) != nil }
 
 // PID returns the ID of the server's present process.
-func (s *Server) PID() (int, error) { return s.Host.PID(daemon) }
+func (s *Server) PID() (int, error) { return s.Host.PID(s.daemon) }
 
 // AwaitLinks waits until count agents are linked to this replica.
 func (s *Server) AwaitLinks(ctx context.Context, count int) error {
