@@ -332,6 +332,13 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
+  # Labels the pod on its host that the Services should lead to. An admission policy holds it to that.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [culvert-leader]
@@ -473,6 +480,7 @@ spec:
   selector:
     app.kubernetes.io/name: culvert
     app.kubernetes.io/component: server
+    culvert.dev/serving: "true"
   trafficDistribution: PreferSameNode
   ports:
     - name: kubelet
@@ -498,6 +506,7 @@ spec:
   selector:
     app.kubernetes.io/name: culvert
     app.kubernetes.io/component: server
+    culvert.dev/serving: "true"
   ports:
     - name: link
       protocol: TCP
@@ -516,6 +525,7 @@ spec:
   selector:
     app.kubernetes.io/name: culvert
     app.kubernetes.io/component: server
+    culvert.dev/serving: "true"
   trafficDistribution: PreferSameNode
   ports:
     - name: dns
@@ -557,7 +567,7 @@ spec:
       # Cluster DNS may be out of reach, or may itself be waiting for the tunnel.
       dnsPolicy: Default
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 130
       nodeSelector:
         kubernetes.io/os: linux
       affinity:
@@ -620,6 +630,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.hostIPs
+            # These are not flags, at which an agent that agent.imageTag holds back would exit.
+            - name: CULVERT_DRAIN_TIMEOUT
+              value: "2m"
             - name: GOMEMLIMIT
               value: "50331648"
           # No liveness probe: another program on the node may hold this port, and the tunnel works without it.
@@ -719,8 +732,8 @@ spec:
       # Cluster DNS may be out of reach, or may itself be waiting for the tunnel.
       dnsPolicy: Default
       enableServiceLinks: false
-      # The server drains for 3 s at most; the rest is for removing its rules.
-      terminationGracePeriodSeconds: 15
+      # The rest is for handing over, or for removing the rules.
+      terminationGracePeriodSeconds: 135
       nodeSelector:
         kubernetes.io/os: linux
       affinity:
@@ -750,11 +763,13 @@ spec:
             - "--cluster-domain=cluster.local"
             - "--dns=true"
             - "--dns-port=10253"
+            - "--drain-timeout=2m"
             - "--handshake-timeout=10s"
             - "--http-port=10264"
             - "--intercept=true"
             - "--iptables-backend=auto"
             - "--kubelet-port=10250"
+            - "--label-serving=true"
             - "--link-port=10262"
             - "--link-resume-window=60s"
             - "--loopback-port=10291"
@@ -988,7 +1003,7 @@ spec:
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
-        resources: [services, secrets, events]
+        resources: [services, secrets, events, pods/status]
         operations: [CREATE, UPDATE]
         scope: Namespaced
       - apiGroups: [certificates.k8s.io]
@@ -1014,6 +1029,14 @@ spec:
         variables.kind != 'Service' || variables.sameMetadata && variables.versions.all(v,
           v.spec.all(field, field == 'ports' || variables.after.spec[?field] == variables.before.spec[?field]))
       message: Culvert's server may change nothing of its Service but the ports
+      reason: Forbidden
+    - expression: >-
+        variables.kind != 'Pod' || variables.after.status == variables.before.status &&
+        variables.before.spec.?serviceAccountName.orValue('') == 'culvert-server' &&
+        ['annotations', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
+        variables.versions.all(v, v.metadata.?labels.orValue({}).all(label,
+          label == 'culvert.dev/serving' || variables.after.metadata.?labels[?label] == variables.before.metadata.?labels[?label]))
+      message: Culvert's server may change nothing of a pod but a server's label culvert.dev/serving
       reason: Forbidden
     - expression: variables.kind != 'Secret' || variables.after.type == 'kubernetes.io/tls'
       message: Culvert's server may write no Secret but one of type kubernetes.io/tls, for its CA

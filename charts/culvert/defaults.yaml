@@ -32,6 +32,7 @@ server:
     tlsFrom: 10300
     connect: 8131
     konnectivity: 8132
+  drainTimeout: 2m
   auditLog: false
   priorityClassName: system-cluster-critical
   podLabels: {}
@@ -53,6 +54,7 @@ agent:
   healthPort: 10266
   imageTag: ""
   maxUnavailable: 100%
+  drainTimeout: 2m
   tolerations:
     - operator: Exists
   priorityClassName: system-node-critical

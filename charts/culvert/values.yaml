@@ -64,6 +64,9 @@ server:
     tlsFrom: 10300
     connect: 8131 # only with egress.tlsSecret
     konnectivity: 8132 # only with konnectivity.tlsSecret
+  # How long a replaced server goes on serving what it could not hand over, from 0s to 1h; see
+  # docs/upgrading.md. A bare number is seconds. `helm upgrade --wait` may wait this long too.
+  drainTimeout: 2m
   # Writes one JSON line for each stream to standard output; see docs/monitoring.md.
   auditLog: false
   # GKE admits the system priority classes only where a ResourceQuota names them, so the chart creates one,
@@ -111,6 +114,8 @@ agent:
   # How many agents an upgrade replaces at once. A lower value spreads out their certificate requests. But
   # offline nodes count as unavailable, so the rollout stalls once this many are offline.
   maxUnavailable: 100%
+  # As server.drainTimeout, for a replaced agent.
+  drainTimeout: 2m
   # The default tolerates every taint, so that each edge node gets an agent.
   tolerations:
     - operator: Exists

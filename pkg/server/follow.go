@@ -26,6 +26,7 @@ func (s *server) follow(ctx context.Context, tasks *errgroup.Group) {
 		s.logReadiness,
 		s.followViews,
 		s.followPods,
+		s.followOwnPods,
 	)
 }
 
@@ -88,6 +89,12 @@ func (s *server) followInfo(ctx context.Context) {
 		}
 		s.identity.SetTrust(info.Trust)
 		s.links.SetInfo(info)
+	}
+}
+
+func (s *server) followOwnPods(ctx context.Context) {
+	if s.labelServing {
+		cluster.LabelServing(ctx, s.client.CoreV1().Pods(s.namespace), s.nodeName)
 	}
 }
 

@@ -94,6 +94,7 @@ type options struct {
 
 	membersEnabled bool
 	nodeCondition  bool
+	labelServing   bool
 	auditLog       string
 	shutdownGrace  time.Duration
 	drainTimeout   time.Duration
@@ -221,6 +222,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 
 	flags.BoolVar(&o.membersEnabled, "members", false, "let member clusters join and link, and serve --members-port")
 	flags.BoolVar(&o.nodeCondition, "node-condition", true, "keep the condition CulvertConnected on edge nodes")
+	flags.BoolVar(&o.labelServing, "label-serving", false, "keep the label "+cluster.ServingLabel+" on the pod of this host that the Services should lead to")
 	flags.StringVar(&o.auditLog, "audit-log", "", "a file, or - for standard output, that gets a JSON line for each connection")
 	flags.DurationVar(&o.shutdownGrace, "shutdown-grace", 3*time.Second, "how long a replica that nothing replaces goes on serving open streams")
 	flags.DurationVar(&o.drainTimeout, "drain-timeout", daemon.DefaultDrainTimeout, "how long a replaced replica serves what it could not hand over")

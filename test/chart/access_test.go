@@ -60,6 +60,8 @@ func TestServerHasOnlyTheAccessItNeeds(t *testing.T) {
 		"culvert-system: patch services culvert",
 		"culvert-system: list,watch endpointslices",
 		"culvert-system: get pods",
+		"culvert-system: list,watch pods",
+		"culvert-system: patch pods/status",
 		"culvert-system: get,create,update leases culvert-leader",
 		"culvert-system: get,list,watch daemonsets culvert-server",
 		"culvert-system: get namespaces culvert-system",
@@ -90,7 +92,9 @@ func TestWithoutPoliciesTheServerPatchesOnlyWhatIsAskedFor(t *testing.T) {
 		"nodeCondition: {enabled: always}": {node},
 	} {
 		r := render(t, values, "--kube-version=1.29.0")
-		want(t, values, slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool { return line != node && line != service }), wanted)
+		want(t, values, slices.DeleteFunc(grants(t, r, "culvert-server"), func(line string) bool {
+			return line != node && line != service && !strings.Contains(line, "pods/status")
+		}), wanted)
 		want(t, values+" flag", flags(r.container(t, "culvert-server").Args)["node-condition"], fmt.Sprint(slices.Contains(wanted, node)))
 	}
 }
@@ -122,6 +126,7 @@ func TestMirrorPodPolicyCoversOurServicesAndNothingElse(t *testing.T) {
 	match := get[*admissionv1.ValidatingAdmissionPolicy](t, r, binding.Spec.PolicyName).Spec.MatchConstraints
 	want(t, "namespace", match.NamespaceSelector.MatchLabels, map[string]string{corev1.LabelMetadataName: "kube-system"})
 	for _, service := range all[*corev1.Service](r) {
+		delete(service.Spec.Selector, "culvert.dev/serving")
 		want(t, "pods of Service "+service.Name, match.ObjectSelector.MatchLabels, service.Spec.Selector)
 	}
 }

@@ -146,6 +146,24 @@ func TestRollouts(t *testing.T) {
 	want(t, "offline nodes that a rollout bears", agent.MaxUnavailable.String(), "100%")
 }
 
+func TestAPodHasTimeToDrain(t *testing.T) {
+	r := render(t, "{server: {drainTimeout: 0}, agent: {drainTimeout: 1h}}")
+	want(t, "server's flag", flags(r.container(t, "culvert-server").Args)["drain-timeout"], "0s")
+	want(t, "server's grace", *r.pod(t, "culvert-server").TerminationGracePeriodSeconds, 15)
+	want(t, "agent's variable", slices.Contains(r.container(t, "culvert-agent").Env, corev1.EnvVar{Name: "CULVERT_DRAIN_TIMEOUT", Value: "1h"}), true)
+	want(t, "agent's grace", *r.pod(t, "culvert-agent").TerminationGracePeriodSeconds, 3610)
+}
+
+func TestServicesSelectByTheLabelOnlyIfServersKeepIt(t *testing.T) {
+	for values, wanted := range map[string]string{"": "true", deployment: "", "admissionPolicy: {enabled: false}": ""} {
+		r := render(t, values)
+		want(t, "flag with "+values, flags(r.container(t, "culvert-server").Args)["label-serving"], wanted)
+		for _, service := range all[*corev1.Service](r) {
+			want(t, service.Name+" with "+values, service.Spec.Selector["culvert.dev/serving"], wanted)
+		}
+	}
+}
+
 func TestChangesThatRestartNoPod(t *testing.T) {
 	before := render(t, "")
 	ports := render(t, "ports: {http: [9100], https: [9443], localhost: [9100]}")

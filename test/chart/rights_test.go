@@ -74,7 +74,33 @@ func testServerWrites(t *testing.T, l *lab.Lab) {
 		attempt{apply, `{apiVersion: v1, kind: Secret, type: kubernetes.io/tls, metadata: {name: culvert-ca}, data: {tls.crt: "", tls.key: ""}}`, ""},
 	)
 
+	for name, account := range map[string]string{"ours": "culvert-server", "theirs": "culvert-agent"} {
+		pod := &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"app": name}},
+			Spec:       corev1.PodSpec{ServiceAccountName: account, Containers: []corev1.Container{{Name: "main", Image: "image"}}},
+		}
+		_, err := l.Client.CoreV1().Pods(metav1.NamespaceSystem).Create(t.Context(), pod, metav1.CreateOptions{})
+		testkit.Check(t, err)
+	}
 	server := asServer(t, l)
+	const serving = `{"metadata": {"labels": {"culvert.dev/serving": "true"}}}`
+	for _, c := range []struct {
+		pod, patch string
+		refused    bool
+	}{
+		{"ours", serving, false},
+		{"ours", `{"metadata": {"labels": {"culvert.dev/serving": null}}}`, false},
+		{"theirs", serving, true},
+		{"ours", `{"metadata": {"labels": {"k8s-app": "kube-dns"}}}`, true},
+		{"ours", `{"metadata": {"labels": null}}`, true},
+		{"ours", `{"metadata": {"annotations": {"a": "b"}}}`, true},
+		{"ours", `{"status": {"message": "a"}}`, true},
+	} {
+		_, err := server.CoreV1().Pods(metav1.NamespaceSystem).Patch(t.Context(), c.pod, types.MergePatchType, []byte(c.patch), metav1.PatchOptions{}, "status")
+		if (err != nil) != c.refused || c.refused && !strings.Contains(err.Error(), "nothing of a pod but") {
+			t.Errorf("patching %s with %s: got %v", c.pod, c.patch, err)
+		}
+	}
 	for component, refused := range map[string]bool{"culvert-server": false, "kubelet": true} {
 		event := &corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: "edge.1"}, InvolvedObject: corev1.ObjectReference{Kind: "Node", Name: "edge"}, Source: corev1.EventSource{Component: component}}
 		_, err := server.CoreV1().Events(metav1.NamespaceDefault).Create(t.Context(), event, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})

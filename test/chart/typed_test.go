@@ -44,6 +44,8 @@ func TestValuesAsTypedEqualCleanOnes(t *testing.T) {
 		`{server: {nodeSelector: {k8s.io/cloud: }}, link: {viaAPIServer: off}}`:                          `{server: {nodeSelector: {k8s.io/cloud: ""}}, link: {viaAPIServer: never}}`,
 		`link: {resumeWindow: 3600}`:                `link: {resumeWindow: 3600s}`,
 		`link: {resumeWindow: " 5 Min 30 seconds"}`: `link: {resumeWindow: 5m30s}`,
+		`server: {drainTimeout: 0}`:                 `server: {drainTimeout: 0s}`,
+		`agent: {drainTimeout: "5 minutes"}`:        `agent: {drainTimeout: 5m}`,
 		`link: {resumeWindow: ""}`:                  "",
 		`certificates: {lifetime: 7d}`:              `certificates: {lifetime: 168h}`,
 	} {

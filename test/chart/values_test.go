@@ -84,6 +84,8 @@ func TestBadValuesAreRefusedWithNameAndCause(t *testing.T) {
 		{"dns.nodeRange", `247.0.0.0`, "not a CIDR"},
 		{"dns.nodeRange", `[247.0.0.0/8, "fd00::/64", 246.0.0.0/8]`, "at most one range of each family"},
 		{"link.viaAPIServer", `sometimes`, "always"},
+		{"server.drainTimeout", `2h`, "not from 0s to 1h"},
+		{"agent.drainTimeout", `-1m`, "not a duration"},
 		{"link.resumeWindow", `61 min`, "not from 1s to 1h"},
 		{"link.resumeWindow", `0`, "not from 1s to 1h"},
 		{"link.resumeWindow", `500ms`, "not from 1s to 1h"},
@@ -130,7 +132,7 @@ func TestValuesReachTheFlags(t *testing.T) {
 			`--konnectivity-port=20009|--konnectivity-tls-dir=/etc/culvert/konnectivity|--konnectivity-service-account=edge/stock|`+
 			`--konnectivity-audience=tunnel|--yurt-tunnel-nodes=true|--kubelet-read-only-port=11255|`+
 			`--pod-cidrs=10.244.0.0/16,fd00:10:244::/56|--pods-port=20010|`+
-			`--link-resume-window=20m|--handshake-timeout=5s|--max-pending=2000000|--max-pending-per-source=100|--max-streams-per-link=200|`+
+			`--drain-timeout=2m|--label-serving=true|--link-resume-window=20m|--handshake-timeout=5s|--max-pending=2000000|--max-pending-per-source=100|--max-streams-per-link=200|`+
 			`--max-header-bytes=1048576|--max-csrs-per-node=3|--max-handshake-rate=50|--tls-ports-from=21000`, "|")))
 	want(t, "agent", flags(r.container(t, "culvert-agent").Args), flags(strings.Fields(`
 		--node-name=$(NODE_NAME) --node-addresses=$(NODE_ADDRESSES) --namespace=culvert-system
@@ -199,7 +201,7 @@ func TestOtherStringsRefuseHostileText(t *testing.T) {
 		certificates.revokedNodes dns.clusterIP dns.answer dns.upstream dns.clusterDomain ports.http
 		dns.aliases intercept.ports intercept.exclude
 		egress.tlsSecret egress.clients konnectivity.tlsSecret konnectivity.serviceAccount konnectivity.audience
-		ports.existingConfigMap allowedSources.default limits.handshakeTimeout link.resumeWindow server.kind ports.kubelet dns.enabled`) {
+		ports.existingConfigMap allowedSources.default limits.handshakeTimeout link.resumeWindow server.drainTimeout agent.drainTimeout server.kind ports.kubelet dns.enabled`) {
 		t.Run(name, func(t *testing.T) { wantRefused(t, setting(name, quoted(t, hostile)), name, "is not") })
 	}
 }

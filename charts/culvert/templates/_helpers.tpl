@@ -46,6 +46,12 @@ doubled so that the kubelet does not read a user's text as a variable.
 {{- end }}
 {{- end }}
 
+{{/* A duration in whole seconds. */}}
+{{- define "culvert.seconds" -}}
+{{- $start := toDate "2006" "2000" }}
+{{- sub (dateModify . $start | unixEpoch) (unixEpoch $start) }}
+{{- end }}
+
 {{/* Non-empty if the cluster is at least the given version. Takes (root, "1.30"). */}}
 {{- define "culvert.since" -}}
 {{- if semverCompare (printf ">=%s.0-0" (last .)) (first .).Capabilities.KubeVersion.Version }}true{{ end }}

@@ -26,7 +26,7 @@ values.yaml. So the defaults, and with them the types, come from a copy.
   {{- if eq $name "link.viaAPIServer" }}
     {{- /* YAML reads off and on as booleans. */}}
     {{- $value = get (dict "false" "never" "true" "auto") (toString $value) | default $value }}
-  {{- else if eq $name "link.resumeWindow" }}
+  {{- else if has $key (list "resumeWindow" "drainTimeout") }}
     {{- $value = include "culvert.tidyDuration" $value | default $default }}
   {{- end }}
   {{- if has $key (list "resources" "extraArgs" "extraEnv" "tolerations") }}

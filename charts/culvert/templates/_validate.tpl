@@ -17,8 +17,7 @@
 {{- define "culvert.checkDuration" -}}
 {{- $value := index . 1 }}
 {{- include "culvert.check" (list (first .) $value `(?:[0-9]+(?:\.[0-9]+)?(?:h|m|s|ms))+` "a duration in h, m or s, such as 1h or 90s") }}
-{{- $start := toDate "2006" "2000" }}
-{{- $seconds := sub (dateModify $value $start | unixEpoch) (unixEpoch $start) }}
+{{- $seconds := include "culvert.seconds" $value | int64 }}
 {{- if or (lt $seconds (index . 2)) (gt $seconds (mul (last .) 3600)) }}
   {{- fail (printf "%s: %q is not from %ds to %dh" (first .) $value (index . 2) (last .)) }}
 {{- end }}
@@ -69,7 +68,7 @@
   {{- include "culvert.checkEach" (list "server.address" .server.address (printf `%[1]s|%[2]s|wss?://%[1]s%[3]s` $endpoint $v6 $path) "host, host:port, [IPv6]:port or wss://host/path") }}
   {{- include "culvert.checkEach" (list "server.service.loadBalancerSourceRanges" .server.service.loadBalancerSourceRanges $cidr "a CIDR, such as 203.0.113.0/24") }}
   {{- range $side, $values := pick . "server" "agent" }}
-    {{- range $label, $_ := pick $values.podLabels "app.kubernetes.io/name" "app.kubernetes.io/component" }}
+    {{- range $label, $_ := pick $values.podLabels "app.kubernetes.io/name" "app.kubernetes.io/component" "culvert.dev/serving" }}
       {{- fail (printf "%s.podLabels: Culvert finds its pods by %s; use another label" $side $label) }}
     {{- end }}
   {{- end }}
@@ -80,6 +79,8 @@
   {{- include "culvert.check" (list "agent.maxUnavailable" (toString .agent.maxUnavailable | default "0") `[1-9][0-9]*|(?:100|[1-9][0-9]?)%` "a positive number or a percentage from 1% to 100%") }}
   {{- /* The directory is given to the agent's user, so /var/lib by mistake would do harm. */}}
   {{- include "culvert.check" (list "agent.stateHostPath" .agent.stateHostPath `(?:/\w[-\w.]*)*/[-\w.]*culvert[-\w.]*(?:/\w[-\w.]*)*/?` "an absolute path with \"culvert\" in it, such as /var/lib/culvert-agent; the agent becomes the directory's owner") }}
+  {{- include "culvert.checkDuration" (list "server.drainTimeout" .server.drainTimeout 0 1) }}
+  {{- include "culvert.checkDuration" (list "agent.drainTimeout" .agent.drainTimeout 0 1) }}
   {{- include "culvert.checkDuration" (list "link.resumeWindow" .link.resumeWindow 1 1) }}
   {{- include "culvert.checkDuration" (list "certificates.lifetime" .certificates.lifetime 60 87600) }}
   {{- include "culvert.check" (list "certificates.caSecret" .certificates.caSecret $object "a Secret's name") }}

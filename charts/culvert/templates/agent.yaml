@@ -39,7 +39,7 @@ spec:
       serviceAccountName: culvert-agent
       hostNetwork: true
       {{- include "culvert.podSpec" (list . "agent") | nindent 6 }}
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: {{ include "culvert.seconds" $agent.drainTimeout | add 10 }}
       nodeSelector:
         kubernetes.io/os: linux
       affinity:
@@ -86,8 +86,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: {{ include "culvert.hostIPsField" . }}
+            # These are not flags, at which an agent that agent.imageTag holds back would exit.
+            - name: CULVERT_DRAIN_TIMEOUT
+              value: {{ quote $agent.drainTimeout }}
             {{- with include "culvert.podRanges" . }}
-            # Not a flag, at which an agent that agent.imageTag holds back would exit.
             - name: CULVERT_POD_CIDRS
               value: {{ quote . }}
             {{- end }}

@@ -16,13 +16,12 @@ spec:
   clusterIP: None
   # An unready replica is the one worth looking at.
   publishNotReadyAddresses: true
-  selector:
-    {{- include "culvert.labels" "server" | nindent 4 }}
+  {{- pick (include "culvert.serverSelector" . | fromYaml) "selector" | toYaml | nindent 2 }}
   ports:
     - name: metrics
       protocol: TCP
       port: {{ .Values.server.listen.metrics }}
-      targetPort: metrics
+      targetPort: {{ .Values.server.listen.metrics }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

@@ -18,7 +18,7 @@ spec:
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
-        resources: [services, secrets, events]
+        resources: [services, secrets, events, pods/status]
         operations: [CREATE, UPDATE]
         scope: Namespaced
       - apiGroups: [certificates.k8s.io]
@@ -51,6 +51,14 @@ spec:
         variables.kind != 'Service' || variables.sameMetadata && variables.versions.all(v,
           v.spec.all(field, field == 'ports' || variables.after.spec[?field] == variables.before.spec[?field]))
       message: Culvert's server may change nothing of its Service but the ports
+      reason: Forbidden
+    - expression: >-
+        variables.kind != 'Pod' || variables.after.status == variables.before.status &&
+        variables.before.spec.?serviceAccountName.orValue('') == 'culvert-server' &&
+        ['annotations', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
+        variables.versions.all(v, v.metadata.?labels.orValue({}).all(label,
+          label == 'culvert.dev/serving' || variables.after.metadata.?labels[?label] == variables.before.metadata.?labels[?label]))
+      message: Culvert's server may change nothing of a pod but a server's label culvert.dev/serving
       reason: Forbidden
     - expression: variables.kind != 'Secret' || variables.after.type == 'kubernetes.io/tls'
       message: Culvert's server may write no Secret but one of type kubernetes.io/tls, for its CA

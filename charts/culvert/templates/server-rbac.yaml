@@ -114,6 +114,15 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
+  {{- if include "culvert.labelsServing" . }}
+  # Labels the pod on its host that the Services should lead to. An admission policy holds it to that.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  {{- end }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [culvert-leader]

@@ -55,6 +55,8 @@
   "max-header-bytes" (int .Values.limits.headerBytes)
   "max-csrs-per-node" (int .Values.limits.csrsPerNodePerMinute)
   "node-condition" (include "culvert.writesCondition" . | empty | not)
+  "label-serving" (include "culvert.labelsServing" .)
+  "drain-timeout" $server.drainTimeout
   "members" (.Values.members.enabled | default "")
   "audit-log" ($server.auditLog | ternary "-" "")
 }}
@@ -111,8 +113,8 @@ spec:
       hostNetwork: true
       {{- end }}
       {{- include "culvert.podSpec" (list . "server") | nindent 6 }}
-      # The server drains for 3 s at most; the rest is for removing its rules.
-      terminationGracePeriodSeconds: 15
+      # The rest is for handing over, or for removing the rules.
+      terminationGracePeriodSeconds: {{ include "culvert.seconds" $server.drainTimeout | add 15 }}
       nodeSelector:
         {{- merge (dict "kubernetes.io/os" "linux") $server.nodeSelector | toYaml | nindent 8 }}
       affinity:

@@ -1,5 +1,6 @@
 {{- include "culvert.tidy" . -}}
 {{- $listen := .Values.server.listen }}
+{{- $selector := include "culvert.serverSelector" . }}
 {{- $link := .Values.server.service -}}
 # Edge nodes' names resolve to this Service. The server adds the other listed ports.
 apiVersion: v1
@@ -7,8 +8,7 @@ kind: Service
 metadata:
   {{- include "culvert.metadata" (list . "culvert" "server") | nindent 2 }}
 spec:
-  selector:
-    {{- include "culvert.labels" "server" | nindent 4 }}
+  {{- $selector | nindent 2 }}
   {{- include "culvert.preferSameNode" . | nindent 2 }}
   ports:
     - name: kubelet
@@ -46,8 +46,7 @@ spec:
   # Agents are given the hosts' addresses of both families.
   ipFamilyPolicy: PreferDualStack
   {{- end }}
-  selector:
-    {{- include "culvert.labels" "server" | nindent 4 }}
+  {{- $selector | nindent 2 }}
   ports:
     - name: link
       protocol: TCP
@@ -75,8 +74,7 @@ spec:
   {{- with .Values.dns.clusterIP }}
   clusterIP: {{ quote . }}
   {{- end }}
-  selector:
-    {{- include "culvert.labels" "server" | nindent 4 }}
+  {{- $selector | nindent 2 }}
   {{- include "culvert.preferSameNode" . | nindent 2 }}
   ports:
     - name: dns
