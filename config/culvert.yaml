@@ -553,8 +553,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # Offline nodes count as unavailable, and would use up a small allowance.
-      maxUnavailable: 100%
+      maxSurge: 100%
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -630,11 +630,20 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.hostIPs
+            - name: CULVERT_STARTED_FILE
+              value: /run/culvert/started
             # These are not flags, at which an agent that agent.imageTag holds back would exit.
             - name: CULVERT_DRAIN_TIMEOUT
               value: "2m"
             - name: GOMEMLIMIT
               value: "50331648"
+          startupProbe:
+            exec:
+              command: ["/usr/local/bin/culvert-agent","started","--version"]
+            periodSeconds: 1
+            timeoutSeconds: 5
+            # A restart would not help one that waits for a certificate or a link.
+            failureThreshold: 2147483647
           # No liveness probe: another program on the node may hold this port, and the tunnel works without it.
           readinessProbe:
             httpGet:
@@ -668,6 +677,8 @@ spec:
             - name: ports
               mountPath: /etc/culvert/ports
               readOnly: true
+            - name: run
+              mountPath: /run/culvert
             # The kubelet's copies of these would stay as they were at boot, perhaps before DHCP.
             - name: resolver
               mountPath: /etc/resolv.conf
@@ -686,6 +697,9 @@ spec:
             name: "culvert-ports"
             # Without the ConfigMap, the kubelet's port still works.
             optional: true
+        # Unlike the state, this is never shared with the next pod.
+        - name: run
+          emptyDir: {}
         - name: resolver
           hostPath:
             path: /etc/resolv.conf
@@ -717,9 +731,9 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A node has room for one replica only.
-      maxSurge: 0
-      maxUnavailable: 1
+      # One host at a time. Neither a pod that drains nor a host that is known to be down counts.
+      maxSurge: 1
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -800,25 +814,30 @@ spec:
                   fieldPath: status.hostIPs
             - name: GOMEMLIMIT
               value: "1610612736"
-          ports:
-            - name: link
-              containerPort: 10262
-            - name: metrics
-              containerPort: 10265
+            - name: CULVERT_STARTED_FILE
+              value: /var/lib/culvert/started
+          # No port is declared: it would become a host port, and keep the next pod off this host.
+          startupProbe:
+            exec:
+              command: ["/usr/local/bin/culvert-server","started"]
+            periodSeconds: 1
+            timeoutSeconds: 5
+            # A restart would not help one that waits for a certificate or a link.
+            failureThreshold: 2147483647
           # Asked every second: by name, this host's callers wait for it after a restart.
           readinessProbe:
             httpGet:
               path: /readyz
-              port: metrics
+              port: 10265
             periodSeconds: 1
             timeoutSeconds: 3
             failureThreshold: 3
           # Only the end of a hung server frees this host's callers, and older agents. A loaded one
-          # is killed only if it misses three answers in a row.
+          # is killed only if it misses three answers in a row. A new pod that waits beside a hung one may be restarted with it.
           livenessProbe:
             httpGet:
               path: /healthz
-              port: metrics
+              port: 10265
             periodSeconds: 3
             timeoutSeconds: 4
             failureThreshold: 3

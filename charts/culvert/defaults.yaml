@@ -54,6 +54,7 @@ agent:
   healthPort: 10266
   imageTag: ""
   maxUnavailable: 100%
+  surge: auto
   drainTimeout: 2m
   tolerations:
     - operator: Exists

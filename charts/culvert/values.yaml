@@ -111,9 +111,14 @@ agent:
   # Holds the agents at another version than the servers, for example to upgrade the servers first. Empty:
   # image.tag.
   imageTag: ""
-  # How many agents an upgrade replaces at once. A lower value spreads out their certificate requests. But
-  # offline nodes count as unavailable, so the rollout stalls once this many are offline.
+  # On how many nodes an upgrade replaces the agent at once. A lower value spreads out their image pulls and
+  # certificate requests. A node whose new agent does not work keeps its place among them. Without surge, so
+  # does an offline node.
   maxUnavailable: 100%
+  # true: a new agent starts beside the old one, and takes over its streams. false: the old one stops first,
+  # as an image of the previous release needs. auto: false while imageTag holds back such an image, which only
+  # a Helm that can read the cluster finds out. See docs/upgrading.md.
+  surge: auto
   # As server.drainTimeout, for a replaced agent.
   drainTimeout: 2m
   # The default tolerates every taint, so that each edge node gets an agent.

@@ -8,4 +8,6 @@ scrape_configs:
         selectors:
           - {role: pod, label: "app.kubernetes.io/name=culvert,app.kubernetes.io/component=server"}
     relabel_configs:
-      - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics, action: keep}
+      # The port is server.listen.metrics. Pods with one address, as in an upgrade, become one target.
+      - {source_labels: [__meta_kubernetes_pod_ip], regex: '([0-9.]+)', target_label: __address__, replacement: '$1:10265'}
+      - {source_labels: [__meta_kubernetes_pod_ip], regex: '(.*:.*)', target_label: __address__, replacement: '[$1]:10265'}

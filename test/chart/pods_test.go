@@ -1,6 +1,7 @@
 package chart_test
 
 import (
+	"path"
 	"reflect"
 	"slices"
 	"testing"
@@ -72,7 +73,7 @@ func TestAgentIsUnprivileged(t *testing.T) {
 	wantConfined(t, pod.Containers[0])
 	want(t, "host paths", hostPaths(pod), []string{"/etc/resolv.conf", "/etc/hosts"})
 	for _, mount := range pod.Containers[0].VolumeMounts {
-		want(t, mount.Name+" is read-only", mount.ReadOnly, mount.Name != "state")
+		want(t, mount.Name+" is read-only", mount.ReadOnly, mount.Name != "state" && mount.Name != "run")
 	}
 }
 
@@ -124,11 +125,9 @@ func TestProbesAskWhereTheProgramsListen(t *testing.T) {
 	agent, server := r.container(t, "culvert-agent"), r.container(t, "culvert-server")
 	health := agent.ReadinessProbe.HTTPGet
 	want(t, "agent's probe", health.Host+":"+health.Port.String(), flags(agent.Args)["health-address"])
-	want(t, "probes that would kill an agent whose port is taken", []*corev1.Probe{agent.LivenessProbe, agent.StartupProbe}, []*corev1.Probe{nil, nil})
+	want(t, "a probe that would kill an agent whose port is taken", agent.LivenessProbe, nil)
 	for _, probe := range []*corev1.Probe{server.ReadinessProbe, server.LivenessProbe} {
-		if !slices.Contains(server.Ports, corev1.ContainerPort{Name: probe.HTTPGet.Port.StrVal, ContainerPort: 20004}) {
-			t.Errorf("server's probe asks port %s, which is not the metrics port among %+v", &probe.HTTPGet.Port, server.Ports)
-		}
+		want(t, "server's probe", probe.HTTPGet.Port.IntValue(), 20004)
 	}
 	// A liveness probe on /readyz would restart a program that is only waiting.
 	want(t, "liveness path", server.LivenessProbe.HTTPGet.Path, "/healthz")
@@ -138,12 +137,30 @@ func TestProbesAskWhereTheProgramsListen(t *testing.T) {
 }
 
 func TestRollouts(t *testing.T) {
-	r := render(t, "")
-	server := get[*appsv1.DaemonSet](t, r, "culvert-server").Spec.UpdateStrategy.RollingUpdate
-	want(t, "servers beyond one a host", server.MaxSurge.String(), "0")
-	want(t, "servers down at once", server.MaxUnavailable.String(), "1")
-	agent := get[*appsv1.DaemonSet](t, r, "culvert-agent").Spec.UpdateStrategy.RollingUpdate
-	want(t, "offline nodes that a rollout bears", agent.MaxUnavailable.String(), "100%")
+	for _, tc := range []struct{ values, workload, surge, unavailable string }{
+		{"", "culvert-server", "1", "0"},
+		{"", "culvert-agent", "100%", "0"},
+		{"agent: {maxUnavailable: 50, surge: 'Yes'}", "culvert-agent", "50", "0"},
+		{"agent: {maxUnavailable: 50, surge: false}", "culvert-agent", "0", "50"},
+	} {
+		r, what := render(t, tc.values), tc.workload+" with "+tc.values
+		update := get[*appsv1.DaemonSet](t, r, tc.workload).Spec.UpdateStrategy.RollingUpdate
+		want(t, what, []string{update.MaxSurge.String(), update.MaxUnavailable.String()}, []string{tc.surge, tc.unavailable})
+		container := r.container(t, tc.workload)
+		want(t, "host ports of "+what, container.Ports, nil)
+		want(t, "startup probe of "+what, container.StartupProbe != nil, tc.surge != "0")
+	}
+}
+
+// In a directory that two pods share, the old one's file would pass for the new one's.
+func TestEachPodHasItsOwnStartedFile(t *testing.T) {
+	r := render(t, everything)
+	for _, workload := range []string{"culvert-server", "culvert-agent"} {
+		pod, container := r.pod(t, workload), r.container(t, workload)
+		file := container.Env[slices.IndexFunc(container.Env, func(v corev1.EnvVar) bool { return v.Name == "CULVERT_STARTED_FILE" })].Value
+		mount := container.VolumeMounts[slices.IndexFunc(container.VolumeMounts, func(m corev1.VolumeMount) bool { return m.MountPath == path.Dir(file) })]
+		want(t, workload, !mount.ReadOnly && slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name && v.EmptyDir != nil }), true)
+	}
 }
 
 func TestAPodHasTimeToDrain(t *testing.T) {

@@ -85,6 +85,7 @@ func TestBadValuesAreRefusedWithNameAndCause(t *testing.T) {
 		{"dns.nodeRange", `[247.0.0.0/8, "fd00::/64", 246.0.0.0/8]`, "at most one range of each family"},
 		{"link.viaAPIServer", `sometimes`, "always"},
 		{"server.drainTimeout", `2h`, "not from 0s to 1h"},
+		{"agent.surge", `25%`, "not one of auto, true, false"},
 		{"agent.drainTimeout", `-1m`, "not a duration"},
 		{"link.resumeWindow", `61 min`, "not from 1s to 1h"},
 		{"link.resumeWindow", `0`, "not from 1s to 1h"},
@@ -201,7 +202,7 @@ func TestOtherStringsRefuseHostileText(t *testing.T) {
 		certificates.revokedNodes dns.clusterIP dns.answer dns.upstream dns.clusterDomain ports.http
 		dns.aliases intercept.ports intercept.exclude
 		egress.tlsSecret egress.clients konnectivity.tlsSecret konnectivity.serviceAccount konnectivity.audience
-		ports.existingConfigMap allowedSources.default limits.handshakeTimeout link.resumeWindow server.drainTimeout agent.drainTimeout server.kind ports.kubelet dns.enabled`) {
+		ports.existingConfigMap allowedSources.default limits.handshakeTimeout link.resumeWindow server.drainTimeout agent.drainTimeout agent.surge server.kind ports.kubelet dns.enabled`) {
 		t.Run(name, func(t *testing.T) { wantRefused(t, setting(name, quoted(t, hostile)), name, "is not") })
 	}
 }

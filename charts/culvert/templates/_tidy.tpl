@@ -26,6 +26,9 @@ values.yaml. So the defaults, and with them the types, come from a copy.
   {{- if eq $name "link.viaAPIServer" }}
     {{- /* YAML reads off and on as booleans. */}}
     {{- $value = get (dict "false" "never" "true" "auto") (toString $value) | default $value }}
+  {{- else if eq $name "agent.surge" }}
+    {{- $value = toString $value }}
+    {{- $value = get (dict "" "auto" "no" "false" "off" "false" "yes" "true" "on" "true") (trim $value | lower) | default $value }}
   {{- else if has $key (list "resumeWindow" "drainTimeout") }}
     {{- $value = include "culvert.tidyDuration" $value | default $default }}
   {{- end }}
@@ -91,6 +94,7 @@ values.yaml. So the defaults, and with them the types, come from a copy.
   "server.service.type" "ClusterIP, NodePort, LoadBalancer"
   "server.service.externalTrafficPolicy" "Cluster, Local"
   "link.viaAPIServer" "auto, always, never"
+  "agent.surge" "auto, true, false"
   "certificates.approval" "auto, manual"
   "intercept.backend" "auto, nft, legacy, native"
 ) (first .) }}

@@ -14,6 +14,16 @@
   "max-streams" (int .Values.limits.streamsPerLink)
 }}
 
+{{- /*
+The previous release's agent exits if its health port is taken, so two of them cannot share
+a node. That is the image of a DaemonSet without a startup probe, while agent.imageTag holds it.
+*/}}
+{{- $surge := eq $agent.surge "true" }}
+{{- if eq $agent.surge "auto" }}
+  {{- $present := lookup "apps/v1" "DaemonSet" .Release.Namespace "culvert-agent" | dig "spec" "template" "spec" "containers" (list dict) | first }}
+  {{- $surge = or (hasKey $present "startupProbe") (get $present "image" | hasSuffix (print ":" $tag) | not) }}
+{{- end }}
+
 {{- $userEnv := list }}
 {{- range $agent.extraEnv }}
   {{- $userEnv = append $userEnv .name }}
@@ -30,8 +40,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # Offline nodes count as unavailable, and would use up a small allowance.
-      maxUnavailable: {{ $agent.maxUnavailable }}
+      maxSurge: {{ $surge | ternary $agent.maxUnavailable 0 }}
+      maxUnavailable: {{ $surge | ternary 0 $agent.maxUnavailable }}
   template:
     metadata:
       {{- include "culvert.podMetadata" (list . "agent") | nindent 6 }}
@@ -86,6 +96,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: {{ include "culvert.hostIPsField" . }}
+            - name: CULVERT_STARTED_FILE
+              value: /run/culvert/started
             # These are not flags, at which an agent that agent.imageTag holds back would exit.
             - name: CULVERT_DRAIN_TIMEOUT
               value: {{ quote $agent.drainTimeout }}
@@ -99,6 +111,10 @@ spec:
             {{- range $agent.extraEnv }}
             - {{ toJson . }}
             {{- end }}
+          {{- if $surge }}
+          {{- /* An older image has no such command, but succeeds at --version. */}}
+          {{- include "culvert.startupProbe" (list "culvert-agent" "--version") | nindent 10 }}
+          {{- end }}
           # No liveness probe: another program on the node may hold this port, and the tunnel works without it.
           readinessProbe:
             httpGet:
@@ -120,6 +136,8 @@ spec:
             - name: ports
               mountPath: /etc/culvert/ports
               readOnly: true
+            - name: run
+              mountPath: /run/culvert
             # The kubelet's copies of these would stay as they were at boot, perhaps before DHCP.
             - name: resolver
               mountPath: /etc/resolv.conf
@@ -153,6 +171,9 @@ spec:
           emptyDir: {}
           {{- end }}
         {{- include "culvert.portsVolume" . | nindent 8 }}
+        # Unlike the state, this is never shared with the next pod.
+        - name: run
+          emptyDir: {}
         - name: resolver
           hostPath:
             path: /etc/resolv.conf

@@ -98,9 +98,9 @@ spec:
     type: RollingUpdate
     rollingUpdate:
       {{- if $onHost }}
-      # A node has room for one replica only.
-      maxSurge: 0
-      maxUnavailable: 1
+      # One host at a time. Neither a pod that drains nor a host that is known to be down counts.
+      maxSurge: 1
+      maxUnavailable: 0
       {{- else }}
       {{- include "culvert.deploymentRollout" . | nindent 6 }}
       {{- end }}
@@ -175,25 +175,32 @@ spec:
                 fieldRef:
                   fieldPath: {{ $onHost | ternary (include "culvert.hostIPsField" .) "status.podIPs" }}
             {{- include "culvert.memoryLimitEnv" $server.resources | nindent 12 }}
+          {{- if $onHost }}
+            - name: CULVERT_STARTED_FILE
+              value: /var/lib/culvert/started
+          # No port is declared: it would become a host port, and keep the next pod off this host.
+          {{- include "culvert.startupProbe" (list "culvert-server") | nindent 10 }}
+          {{- else }}
           ports:
             - name: link
               containerPort: {{ $server.listen.link }}
             - name: metrics
               containerPort: {{ $server.listen.metrics }}
+          {{- end }}
           # Asked every second: by name, this host's callers wait for it after a restart.
           readinessProbe:
             httpGet:
               path: /readyz
-              port: metrics
+              port: {{ $server.listen.metrics }}
             periodSeconds: 1
             timeoutSeconds: 3
             failureThreshold: 3
           # Only the end of a hung server frees this host's callers, and older agents. A loaded one
-          # is killed only if it misses three answers in a row.
+          # is killed only if it misses three answers in a row. A new pod that waits beside a hung one may be restarted with it.
           livenessProbe:
             httpGet:
               path: /healthz
-              port: metrics
+              port: {{ $server.listen.metrics }}
             periodSeconds: 3
             timeoutSeconds: 4
             failureThreshold: 3
