@@ -21,7 +21,7 @@ import (
 
 const (
 	removeAtOnce = 8
-	// stopTimeout is twice a server's grace period.
+	// stopTimeout is twice what a server that nothing replaces may take to stop.
 	stopTimeout = 30 * time.Second
 )
 
@@ -125,7 +125,7 @@ func (j *cleanupJob) awaitServers(ctx context.Context, namespace string) error {
 	if !wait.Interrupted(err) || ctx.Err() != nil {
 		return err
 	}
-	for _, pod := range pods {
+	for _, pod := range slices.CompactFunc(pods, func(a, b *corev1.Pod) bool { return a.Spec.NodeName == b.Spec.NodeName }) {
 		terminal.Warn(j.ErrOut, `the server on %s has not stopped; if it never does, run "culvert-server cleanup" on that host, to remove its rules and routes`, pod.Spec.NodeName)
 	}
 	return nil

@@ -73,7 +73,7 @@ func connect(ctx context.Context, client *apiclient.Client, culvert *install.Ins
 	} else if err != nil && !apierrors.IsNotFound(err) { // Without the account, the server says whether it wants one.
 		return err
 	}
-	forward, err := forwardToServer(ctx, client, culvert)
+	forward, door, err := forwardToServer(ctx, client, culvert)
 	if err != nil {
 		return err
 	}
@@ -81,7 +81,7 @@ func connect(ctx context.Context, client *apiclient.Client, culvert *install.Ins
 	defer context.AfterFunc(ctx, forward.Close)()
 
 	timer := time.AfterFunc(answerTimeout, forward.Close)
-	conn, err := forward.Open(culvert.Flags.Port("loopback-port", statusapi.DefaultLoopbackPort))
+	conn, err := forward.Open(door)
 	var stream *chunked.Stream
 	if err == nil {
 		stream, err = requestPort(conn, node, port, token)
@@ -95,11 +95,11 @@ func connect(ctx context.Context, client *apiclient.Client, culvert *install.Ins
 	return cmp.Or(ctx.Err(), err)
 }
 
-// forwardToServer tries each ready replica, since any serves every node.
-func forwardToServer(ctx context.Context, client *apiclient.Client, culvert *install.Installation) (*apiclient.Forward, error) {
+// forwardToServer tries each ready replica, since any serves every node. It also returns that one's loopback port.
+func forwardToServer(ctx context.Context, client *apiclient.Client, culvert *install.Installation) (*apiclient.Forward, uint16, error) {
 	pods, err := install.ServerPods(ctx, client, culvert.Namespace)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	err = errors.New("no Culvert server is ready")
 	for _, pod := range slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return !install.Ready(pod) }) {
@@ -108,13 +108,13 @@ func forwardToServer(ctx context.Context, client *apiclient.Client, culvert *ins
 		cancel()
 		switch {
 		case failure == nil:
-			return forward, nil
+			return forward, install.ContainerFlags(&pod.Spec, "server").Port("loopback-port", statusapi.DefaultLoopbackPort), nil
 		case apiclient.Denied(failure):
-			return nil, fmt.Errorf("connect needs the right to port-forward to Culvert's server: %w", failure)
+			return nil, 0, fmt.Errorf("connect needs the right to port-forward to Culvert's server: %w", failure)
 		}
 		err = fmt.Errorf("cannot port-forward to the server on %s: %w", pod.Spec.NodeName, failure)
 	}
-	return nil, fmt.Errorf(`%w; run "kubectl culvert check"`, err)
+	return nil, 0, fmt.Errorf(`%w; run "kubectl culvert check"`, err)
 }
 
 func requestPort(conn io.ReadWriter, node string, port uint16, token string) (*chunked.Stream, error) {

@@ -14,7 +14,8 @@ func (p *plugin) statusCommand() *cobra.Command {
 		Use:   "status [NODE...]",
 		Short: "List the nodes with their routes and links",
 		Long: "List the nodes with their routes and links. Bytes and reconnects count from when each server started.\n" +
-			"A hub's member clusters follow in a second table, unless nodes are named or watched.",
+			"A hub's member clusters follow in a second table, unless nodes are named or watched.\n" +
+			"During an upgrade, a last table shows how far the servers and agents have come.",
 		Example: `  # List all nodes
   kubectl culvert status
 

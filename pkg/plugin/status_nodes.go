@@ -72,7 +72,7 @@ func (v *statusView) show(ctx context.Context) error {
 	}
 	members := v.members(ctx)
 	v.warnOfCongestion(rows, members)
-	return newStatusPrinter(v).list(rows, members)
+	return newStatusPrinter(v).list(rows, members, v.rollout(ctx, selected))
 }
 
 func (v *statusView) nodes(ctx context.Context) ([]*corev1.Node, error) {

@@ -32,13 +32,23 @@ func newStatusPrinter(v *statusView) *statusPrinter {
 
 func (p *statusPrinter) tabular() bool { return p.format == "" || p.format == "wide" }
 
-func (p *statusPrinter) list(rows []nodeRow, members []memberRow) error {
-	switch {
-	case !p.tabular():
+func (p *statusPrinter) list(rows []nodeRow, members []memberRow, rollout []rolloutRow) error {
+	if !p.tabular() {
 		return terminal.Encode(p.Out, p.format, struct {
-			Items   []nodeRow   `json:"items"`
-			Members []memberRow `json:"members,omitempty"`
-		}{rows, members})
+			Items   []nodeRow    `json:"items"`
+			Members []memberRow  `json:"members,omitempty"`
+			Rollout []rolloutRow `json:"rollout,omitempty"`
+		}{rows, members, rollout})
+	}
+	// Whoever leaves the headers out reads one kind of line.
+	if err := p.tables(rows, members); err != nil || len(rollout) == 0 || p.noHeaders {
+		return err
+	}
+	return p.rolloutTable(rollout)
+}
+
+func (p *statusPrinter) tables(rows []nodeRow, members []memberRow) error {
+	switch {
 	case len(rows)+len(members) == 0:
 		_, err := fmt.Fprintln(p.ErrOut, "No nodes found")
 		return err

@@ -12,6 +12,7 @@ import (
 
 	"culvert.dev/culvert/pkg/internal/nodeapi"
 	"culvert.dev/culvert/pkg/internal/statusapi"
+	"culvert.dev/culvert/pkg/plugin/internal/install"
 )
 
 func shopWith(link statusapi.Link) []nodeRow {
@@ -36,7 +37,7 @@ func TestEachFormSaysWhichWayALinkGoes(t *testing.T) {
 		{"yaml", statusapi.Link{Via: statusapi.ViaLinkPort}, "via: link-port"},
 	} {
 		var out strings.Builder
-		err := newStatusPrinter(&statusView{format: c.format, IOStreams: genericiooptions.IOStreams{Out: &out}}).list(shopWith(c.link), nil)
+		err := newStatusPrinter(&statusView{format: c.format, IOStreams: genericiooptions.IOStreams{Out: &out}}).list(shopWith(c.link), nil, nil)
 		if got := strings.Join(strings.Fields(out.String()), " "); err != nil || !strings.Contains(got, c.want) {
 			t.Errorf("-o %q: got %q and %v, want %q", c.format, got, err, c.want)
 		}
@@ -63,6 +64,21 @@ func TestEndsWithoutBBRAreNamedBriefly(t *testing.T) {
 	}
 	if got := warnings(fleet); strings.Count(got, "\n") != 2 || !strings.Contains(got, "shop-002 and 997 more,") || !strings.Contains(got, "server on cp,") {
 		t.Errorf("of a fleet: %s", got)
+	}
+}
+
+func TestARolloutIsShownByVersion(t *testing.T) {
+	progress := []install.Progress{{Part: "server", Node: "cp", Version: "2", Wanted: "2", State: install.Current}}
+	for i := range 1000 {
+		progress = append(progress, install.Progress{Part: "agent", Node: fmt.Sprintf("shop-%03d", i), Version: "1", Wanted: "2", State: install.Stuck, Reason: "no\nimage"})
+	}
+	progress[1].State, progress[1].Reason = install.Offline, ""
+	var out strings.Builder
+	err := newStatusPrinter(&statusView{IOStreams: genericiooptions.IOStreams{Out: &out}}).list(shopWith(statusapi.Link{}), nil, groupProgress(progress))
+	const want = "ROLLOUT VERSION WANTED STATE COUNT NODES REASON server 2 2 Current 1 cp - agent 1 2 Offline 1 shop-000 - " +
+		"agent 1 2 Stuck 999 shop-001, shop-002, shop-003 and 996 more no image"
+	if err != nil || !strings.HasSuffix(strings.Join(strings.Fields(out.String()), " "), want) {
+		t.Errorf("got %v and\n%s", err, &out)
 	}
 }
 

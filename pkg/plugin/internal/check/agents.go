@@ -161,7 +161,7 @@ func (f *facts) lacksAPIServerConfigMap() bool {
 }
 
 func (f *facts) diagnoseAPIServerConfigMap(d *diagnosis) (atFault bool) {
-	if atFault = f.lacksAPIServerConfigMap() && !f.noServer && !f.within(startTime, f.lastServerStart()); atFault {
+	if atFault = f.lacksAPIServerConfigMap() && !f.noServer && !f.within(install.StartTime, f.lastServerStart()); atFault {
 		d.add(failed, "NoAPIServerConfigMap", "", "no server has written ConfigMap "+install.APIServerName+", without which no agent's pod can start",
 			"run the server's image of the same release as the chart; if it is, see "+f.serverLogs())
 	}

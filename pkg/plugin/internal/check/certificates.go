@@ -131,7 +131,7 @@ func (f *facts) diagnoseCSR(d *diagnosis, request csr) {
 	case f.within(signingTime, request.filed):
 	case d.hasCause[""]:
 		d.block("CSRPending", request.node, subject+" waits for a server")
-	case f.within(startTime, f.lastServerStart()):
+	case f.within(install.StartTime, f.lastServerStart()):
 		d.wait(request.node, subject+" waits for a leader")
 	default:
 		record("CSRPending", request.node, subject+" is pending, and no server has answered it", "see "+f.serverLogs())

@@ -69,6 +69,7 @@ type facts struct {
 	agentLabels        map[string]string
 	agentFlags         install.Flags
 	agentRollout       install.Rollout
+	rollout            []install.Progress
 	refusedPods        map[string]*corev1.Event // by workload: why its controller cannot make pods
 	replicas           []*install.Replica
 	noServer           bool                      // it is known that no replica serves

@@ -96,7 +96,7 @@ func (f *facts) diagnosePodServers(d *diagnosis) (shown []string) {
 			d.noteCause("")
 		case outdated:
 			d.failHost("PodsNotServed", replica.Node(), "the server that runs here does not have the chart's pods.cidrs", "wait for its pod to be replaced, or run "+f.kubectl("delete", "pod", replica.Pod.Name))
-		case state.Problem != "" && f.within(startTime, startedAt(replica.Pod)):
+		case state.Problem != "" && f.within(install.StartTime, install.StartedAt(replica.Pod)):
 			d.wait(replica.Node(), state.Problem)
 			d.noteCause("")
 		case state.Problem != "":

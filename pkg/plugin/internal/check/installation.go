@@ -23,6 +23,11 @@ func (f *facts) gatherInstallation(ctx context.Context) error {
 		f.agentTemplate, f.agentRollout = &agents.Spec.Template.Spec, install.DaemonSetRollout(agents)
 		f.agentLabels, f.agentFlags = agents.Spec.Template.Labels, install.ContainerFlags(f.agentTemplate, "agent")
 	}
+	if f.culvert.Rollout.Pending || f.agentRollout.Pending {
+		if f.rollout, err = f.culvert.Progress(ctx, f.all, f.only); err != nil {
+			return err
+		}
+	}
 	if err := f.gatherPorts(ctx); err != nil {
 		return err
 	}
@@ -69,9 +74,6 @@ func (f *facts) diagnoseInstallation(d *diagnosis) string {
 	}
 	f.diagnoseStaleConditions(d)
 	f.diagnoseMemory(d)
-	if f.rollingOut(f.culvert.Rollout) || f.only == "" && f.rollingOut(f.agentRollout) {
-		// It explains no failure, as the old pods may serve meanwhile.
-		d.add(starting, "Starting", "", "Culvert "+f.culvert.ImageTag()+" is still being rolled out", "")
-	}
+	f.diagnoseRollout(d)
 	return fmt.Sprintf("Culvert %s is in namespace %s", f.culvert.ImageTag(), f.culvert.Namespace)
 }

@@ -81,33 +81,14 @@ func (f *facts) whyNotRunning(pod *corev1.Pod) (cause, fix string) {
 
 // podFault returns the fault that a pod's status names, if any.
 func (f *facts) podFault(pod *corev1.Pod) (cause, fix string) {
-	name, describe := "pod "+pod.Name, f.kubectl("describe", "pod", pod.Name)
-	for _, c := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
-		ended := c.State.Terminated
-		if ended == nil && c.State.Running == nil {
-			ended = c.LastTerminationState.Terminated
-		}
-		switch {
-		case c.State.Waiting != nil && strings.Contains(c.State.Waiting.Reason, "Image"):
-			return fmt.Sprintf("%s cannot get its image (%s): %s", name, c.State.Waiting.Reason, terminal.Shorten(c.State.Waiting.Message, 300)),
-				"load the image on the node, or set the chart's image.registry and image.pullSecrets"
-		case ended != nil && ended.ExitCode != 0:
-			log := strings.TrimSpace(ended.Message)
-			log = log[strings.LastIndex(log, "\n")+1:]
-			return fmt.Sprintf("%s ended with %s (exit code %d): %s", name, ended.Reason, ended.ExitCode, log), cmp.Or(f.movePort(c.Name, log), describe)
-		case c.State.Waiting != nil && strings.HasSuffix(c.State.Waiting.Reason, "Error"):
-			return fmt.Sprintf("%s cannot start (%s): %s", name, c.State.Waiting.Reason, c.State.Waiting.Message), describe
-		}
+	fault := install.FaultOf(pod)
+	switch {
+	case fault.NoImage:
+		fix = "load the image on the node, or set the chart's image.registry and image.pullSecrets"
+	case strings.Contains(fault.Cause, "free ports"):
+		fix = "another pod on that host has one of its ports; set the chart's server.listen.link or server.listen.metrics to a free one"
 	}
-	for _, condition := range pod.Status.Conditions {
-		if condition.Type == corev1.PodScheduled && condition.Status == corev1.ConditionFalse {
-			if strings.Contains(condition.Message, "free ports") {
-				describe = "another pod on that host has one of its ports; set the chart's server.listen.link or server.listen.metrics to a free one"
-			}
-			return name + " cannot be scheduled: " + condition.Message, describe
-		}
-	}
-	return "", ""
+	return fault.Cause, cmp.Or(fix, f.movePort(fault.Container, fault.LastLine), f.kubectl("describe", "pod", pod.Name))
 }
 
 const moveHealthPort = "set the chart's agent.healthPort to a port that is free on every edge node"

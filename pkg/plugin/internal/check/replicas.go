@@ -102,7 +102,7 @@ func (f *facts) replicaIsStarting(replica *install.Replica) bool {
 	if !install.Running(replica.Pod) {
 		return f.podIsStarting(replica.Pod, time.Time{})
 	}
-	return !serves(replica) && !install.Ready(replica.Pod) && f.within(startTime, startedAt(replica.Pod))
+	return !serves(replica) && !install.Ready(replica.Pod) && f.within(install.StartTime, install.StartedAt(replica.Pod))
 }
 
 func (f *facts) diagnoseReplica(d *diagnosis, replica *install.Replica, serving []string) {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"culvert.dev/culvert/pkg/internal/statusapi"
 	"culvert.dev/culvert/pkg/plugin/internal/install"
@@ -53,6 +54,12 @@ func TestAStartIsAwaitedAndAFaultIsNot(t *testing.T) {
 		f.replicas[0].Pod.Status.ContainerStatuses = []corev1.ContainerStatus{{State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ErrImagePull"}}}}
 	}
 	upgrading := func(f *facts) { f.culvert.Rollout = install.Rollout{Pending: true, Applied: f.now} }
+	stuck := func(part, node string) change {
+		return func(f *facts) {
+			f.culvert.Release = "edge"
+			f.rollout = append(f.rollout, install.Progress{Part: part, Node: node, State: install.Stuck, Reason: "no image", OldServes: true})
+		}
+	}
 	const both, server, agent = "starting Starting cp, starting Starting shop", "starting Starting cp", "starting Starting shop"
 	for name, s := range map[string]scenario{
 		"no pods yet":           {[]change{justInstalled}, both, []string{"!controller"}},
@@ -77,6 +84,14 @@ func TestAStartIsAwaitedAndAFaultIsNot(t *testing.T) {
 		"that stays silent":              {[]change{agentRuns, later(time.Minute)}, "failed AgentSilent shop", nil},
 		"that missed the former server":  {[]change{agentReports(statusapi.CannotDial, "refused"), func(f *facts) { start(f, f.replicas[0].Pod) }}, agent, nil},
 		"an upgrade":                     {[]change{upgrading}, "starting Starting ", nil},
+		"one that is stuck": {[]change{upgrading, stuck("server", "cp"), stuck("agent", "shop")}, "failed RolloutStuck , failed RolloutStuck ",
+			[]string{"new agent does not work on shop, where the old one still serves: no image", "helm rollback edge -n tunnel"}},
+		"one that waits for a person": {[]change{stuck("agent", "shop"), flag("approval", "manual"), func(f *facts) { f.csrs = []csr{{role: "agent", node: "shop"}} }},
+			"failed CSRPending shop", nil},
+		"one whose pods are refused": {[]change{upgrading, func(f *facts) {
+			f.rollout = []install.Progress{{Part: "server", Node: "cp", State: install.Behind}}
+			f.refusedPods = map[string]*corev1.Event{install.ServerName: {Message: "exceeded quota: pods", LastTimestamp: metav1.NewTime(f.now)}}
+		}}, "failed RolloutStuck ", []string{"raise that quota", "former manifests"}},
 		"one that an offline node holds": {[]change{upgrading, later(time.Hour)}, "", nil},
 	} {
 		t.Run(name, func(t *testing.T) {

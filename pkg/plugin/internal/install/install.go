@@ -132,8 +132,13 @@ func (i *Installation) ServesEgress() bool {
 }
 
 // ImageTag returns the tag of the server's image.
-func (i *Installation) ImageTag() string {
-	image, _, _ := strings.Cut(i.Server.Spec.Containers[0].Image, "@")
+func (i *Installation) ImageTag() string { return imageTag(&i.Server.Spec) }
+
+func imageTag(pod *corev1.PodSpec) string {
+	if len(pod.Containers) == 0 {
+		return ""
+	}
+	image, _, _ := strings.Cut(pod.Containers[0].Image, "@")
 	_, tag, _ := strings.Cut(image[strings.LastIndex(image, "/")+1:], ":")
 	return cmp.Or(tag, "latest")
 }
@@ -156,19 +161,28 @@ func ServerPods(ctx context.Context, client *apiclient.Client, namespace string)
 	return pods, err
 }
 
-// AgentPods returns each node's newest agent pod, with only its name and status. node, if given, narrows them to its own.
+// AgentPods returns the pod that serves each node, or is about to. node, if given, narrows them to its own.
 func (i *Installation) AgentPods(ctx context.Context, node string) (map[string]*corev1.Pod, error) {
+	all, err := i.agentPods(ctx, node)
+	serving := make(map[string]*corev1.Pod, len(all))
+	for on, pods := range all {
+		serving[on] = servingPod(pods)
+	}
+	return serving, err
+}
+
+// agentPods returns each node's, with only their names, image tags and status.
+func (i *Installation) agentPods(ctx context.Context, node string) (map[string][]*corev1.Pod, error) {
 	selectors := []string{""}
 	if node != "" {
 		selectors = []string{"spec.nodeName=" + node, "spec.nodeName="} // The second finds those that wait for the scheduler.
 	}
-	pods := map[string]*corev1.Pod{}
+	pods := map[string][]*corev1.Pod{}
 	for _, fields := range selectors {
 		err := i.client.Pods.In(i.Namespace).Each(ctx, metav1.ListOptions{LabelSelector: agentLabels, FieldSelector: fields}, func(pod *corev1.Pod) {
-			on := nodeOf(pod)
-			pod.Spec, pod.ManagedFields = corev1.PodSpec{}, nil
-			if other := pods[on]; (node == "" || on == node) && (other == nil || other.CreationTimestamp.Before(&pod.CreationTimestamp)) {
-				pods[on] = pod
+			if on := nodeOf(pod); node == "" || on == node {
+				pod.Spec, pod.ManagedFields = corev1.PodSpec{Containers: []corev1.Container{{Image: ":" + imageTag(&pod.Spec)}}}, nil
+				pods[on] = append(pods[on], pod)
 			}
 		})
 		if err != nil {

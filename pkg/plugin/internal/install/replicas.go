@@ -51,7 +51,7 @@ const (
 	MemberLinksPage
 )
 
-// Replicas asks each of the server's pods that is neither stopping nor replaced.
+// Replicas asks each host's server, unless that is stopping or replaced.
 func (i *Installation) Replicas(ctx context.Context, pages Pages) ([]*Replica, error) {
 	pods, err := ServerPods(ctx, i.client, i.Namespace)
 	if err != nil {
@@ -61,7 +61,12 @@ func (i *Installation) Replicas(ctx context.Context, pages Pages) ([]*Replica, e
 	var replicas []*Replica
 	var asking errgroup.Group
 	asking.SetLimit(askAtOnce)
-	for _, pod := range slices.DeleteFunc(pods, i.stoppingOrReplaced) {
+	pods = slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return pod.DeletionTimestamp != nil || i.replaced(pod) })
+	onHost := byNode(pods)
+	for _, pod := range pods {
+		if i.OnHosts && pod != servingPod(onHost[nodeOf(pod)]) { // One process answers for both.
+			continue
+		}
 		replica := &Replica{Pod: pod}
 		replicas = append(replicas, replica)
 		asking.Go(func() error {
@@ -83,10 +88,10 @@ func (i *Installation) Replicas(ctx context.Context, pages Pages) ([]*Replica, e
 	return replicas, errors.Join(asking.Wait(), ctx.Err())
 }
 
-// stoppingOrReplaced is also true of a Deployment's pod that has ended, since one that was
+// replaced is true of a Deployment's pod that has ended, since one that was
 // evicted, or whose node was shut down, stays listed beside its successor.
-func (i *Installation) stoppingOrReplaced(pod *corev1.Pod) bool {
-	return pod.DeletionTimestamp != nil || !i.OnHosts && (pod.Status.Phase == corev1.PodFailed || pod.Status.Phase == corev1.PodSucceeded)
+func (i *Installation) replaced(pod *corev1.Pod) bool {
+	return !i.OnHosts && (pod.Status.Phase == corev1.PodFailed || pod.Status.Phase == corev1.PodSucceeded)
 }
 
 // renewToken may leave none: a replica on the apiserver's own host asks for no token.
@@ -100,7 +105,7 @@ func (i *Installation) renewToken(ctx context.Context) {
 // readPage goes by the apiserver's proxy, which needs no kubelet. Where a firewall,
 // allowedSources or the lack of a token keeps that out, a port-forward gets in.
 func readPage[T any](ctx context.Context, i *Installation, pod *corev1.Pod, path string) (page T, err error) {
-	port := i.Flags.Port("metrics-port", statusapi.DefaultMetricsPort)
+	port := ContainerFlags(&pod.Spec, "server").Port("metrics-port", statusapi.DefaultMetricsPort)
 	limited, cancel := context.WithTimeout(ctx, pageTimeout)
 	defer cancel()
 	body, err := i.client.Pods.In(pod.Namespace).Proxy(limited, fmt.Sprint(pod.Name, ":", port), path, http.Header{statusapi.TokenHeader: {i.token}})
