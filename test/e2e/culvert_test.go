@@ -5,10 +5,12 @@ package e2e
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -50,20 +52,23 @@ func public(port uint16) string {
 	return at(address, port)
 }
 
-// findPod returns the component's pod on a node, unless it is being deleted.
-func findPod(ctx context.Context, c component, node string) (*corev1.Pod, error) {
+func podsOn(ctx context.Context, c component, node string) ([]corev1.Pod, error) {
 	list, err := cluster.Client.CoreV1().Pods(lab.Namespace).List(ctx, metav1.ListOptions{
 		LabelSelector: "app.kubernetes.io/component=" + string(c), FieldSelector: "spec.nodeName=" + node,
 	})
 	if err != nil {
 		return nil, err
 	}
-	for _, pod := range list.Items {
-		if pod.DeletionTimestamp == nil {
-			return &pod, nil
-		}
+	return list.Items, nil
+}
+
+// findPod returns the component's newest pod on a node that is not being deleted.
+func findPod(ctx context.Context, c component, node string) (*corev1.Pod, error) {
+	pods, err := podsOn(ctx, c, node)
+	if pods = slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return pod.DeletionTimestamp != nil }); len(pods) == 0 {
+		return nil, errors.Join(err, fmt.Errorf("%s has no %s pod", node, c))
 	}
-	return nil, fmt.Errorf("%s has no %s pod", node, c)
+	return new(slices.MaxFunc(pods, func(a, b corev1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })), nil
 }
 
 // awaitPod waits for the component's pod on a node to satisfy a condition, such as lab.PodReady.
@@ -80,12 +85,16 @@ func awaitPod(t *testing.T, c component, node string, condition func(*corev1.Pod
 
 func running(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodRunning }
 
-// replacePod deletes the component's pod on a node, and waits until its successor runs.
+// replacePod deletes the component's pod on a node, and waits until it has gone and its successor runs.
 func replacePod(t *testing.T, c component, node string) *corev1.Pod {
 	t.Helper()
 	old := awaitPod(t, c, node, running)
 	check(t, cluster.Client.CoreV1().Pods(lab.Namespace).Delete(t.Context(), old.Name, metav1.DeleteOptions{}))
-	return awaitPod(t, c, node, func(pod *corev1.Pod) bool { return pod.UID != old.UID && running(pod) })
+	eventually(t, old.Name+" to go", func() error {
+		_, err := cluster.Client.CoreV1().Pods(lab.Namespace).Get(t.Context(), old.Name, metav1.GetOptions{})
+		return failsWith(err, "not found")
+	})
+	return awaitPod(t, c, node, running)
 }
 
 // sameProcess checks that a pod seen earlier is still there, and has not restarted since.

@@ -45,7 +45,15 @@ func testUninstall(t *testing.T) {
 	}
 	killServer(t, lab.Cloud2)
 
-	uninstall(t)
+	// Neither open streams nor a new pod that waits to take over may hold it up.
+	holdUndrainable(t)
+	openLiveShell(t, lab.EdgeA)
+	leaving := awaitPod(t, agent, lab.EdgeB, lab.PodReady)
+	check(t, cluster.ApplyChart(t.Context(), "--set", "agent.extraArgs={--server-address=127.0.0.1:9}"))
+	awaitNewcomer(t, leaving, podStatus, "Phase:Running")
+	unlabel(t, lab.EdgeB, lab.EdgeLabel)
+	within(t, stopTimeout, "the agents of a removed node to stop", func() error { return noProcess(lab.EdgeB, agent) })
+	within(t, stopTimeout, "the uninstall", func() error { uninstall(t); return nil })
 	check(t, noTrace(t, lab.Cloud1))
 
 	if noTrace(t, lab.Cloud2) == nil {
@@ -115,9 +123,15 @@ func testFirstInstall(t *testing.T) {
 	}
 }
 
-// The new agents are also told another address of the apiserver, and cannot use the one that nodes join by.
 func TestOfflineNodeDoesNotStallARollout(t *testing.T) {
 	begin(t)
+	t.Run("before Kubernetes has noticed", testNodeThatJustWentOffline)
+	awaitLinked(t)
+	t.Run("after it has", testKnownOfflineNodes)
+}
+
+// The new agents are also told another address of the apiserver, and cannot use the one that nodes join by.
+func testNodeThatJustWentOffline(t *testing.T) {
 	old := map[string]*corev1.Pod{}
 	for _, node := range edgeNodes {
 		old[node] = awaitPod(t, agent, node, running)

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -135,23 +134,7 @@ func TestLongRenewalAndRotationLoseNoStream(t *testing.T) {
 
 // keepExecuting runs one exec after another, none of which may fail, until stop is called.
 func keepExecuting(t *testing.T, node string) (stop func()) {
-	var loop sync.WaitGroup
-	ctx, cancel := context.WithCancel(t.Context())
-	loop.Go(func() {
-		runs := 0
-		for tick := time.Tick(time.Second); ctx.Err() == nil; <-tick {
-			if err := tryExec(t, node); err != nil && ctx.Err() == nil {
-				t.Errorf("an exec at %s: %v", time.Now().Format(time.StampMilli), err)
-			}
-			runs++
-		}
-		t.Logf("%d execs ran", runs)
-	})
-	t.Cleanup(loop.Wait)
-	return func() {
-		cancel()
-		loop.Wait()
-	}
+	return keepTrying(t, "an exec", time.Second, func() error { return tryExec(t, node) })
 }
 
 func TestLongOwnCA(t *testing.T) {

@@ -4,13 +4,11 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"net"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -165,56 +163,15 @@ func testRollingUpgrade(t *testing.T) {
 	})
 	awaitMesh(t)
 
-	old := readyPods(t, server, replicaHosts...)
-	requests := startBarrage(t, 300*time.Millisecond, callers)
-	check(t, cluster.ApplyChart(t.Context(), "--set", "server.extraArgs={-v=1}"))
-	restarts := watchRestarts(t, old)
-	awaitMesh(t)
+	sameProcesses(t, agents)
 
-	for c, calls := range requests.finish() {
-		own := restarts[c.from]
-		// Requests may fail while their own host's server restarts, but none may hang.
-		lostNothing(t, c, slices.DeleteFunc(calls, func(call barrageCall) bool {
-			return call.err != nil && !errors.Is(call.err, context.DeadlineExceeded) && !call.ended.Before(own.from) && !call.began.After(own.until)
-		}))
-	}
+	byName(t)
+	eventually(t, "exec by name", func() error { return tryExec(t, lab.EdgeB) })
+	runThroughUpgrades(t, replicaHosts, hostCallers(t, thirdCloud)[0].exec, execThroughAPIServer(t, lab.EdgeB))
+	awaitMesh(t)
 	if n := strays.Load(); n > 0 {
 		t.Errorf("%d requests reached another machine", n)
 	}
-	sameProcesses(t, agents)
-	reach(t, lab.EdgeA)
-}
-
-// restartSpan lasts from before a server's pod was told to stop until its successor is ready.
-type restartSpan struct{ from, until time.Time }
-
-// watchRestarts follows a rollout to its end, and returns each host's span.
-func watchRestarts(t *testing.T, old []*corev1.Pod) map[string]restartSpan {
-	t.Helper()
-	spans := map[string]restartSpan{}
-	eventually(t, "the rollout", func() error {
-		var waiting []string
-		for _, before := range old {
-			host, asked := before.Spec.NodeName, time.Now()
-			span := spans[host]
-			pod, err := findPod(t.Context(), server, host)
-			switch {
-			case !span.until.IsZero():
-				continue
-			case err != nil:
-			case pod.UID == before.UID:
-				span.from = asked
-			case lab.PodReady(pod):
-				span.until = time.Now()
-			}
-			spans[host], waiting = span, append(waiting, host)
-		}
-		if len(waiting) > 0 {
-			return fmt.Errorf("not yet replaced: %s", strings.Join(waiting, ", "))
-		}
-		return nil
-	})
-	return spans
 }
 
 // decoyAt gives a machine that the cloud can reach an edge node's address, and counts its callers.

@@ -26,6 +26,10 @@ const (
 	resyncPeriod = 10 * time.Second
 	// handshakeTimeout is the default of the server's flag of that name.
 	handshakeTimeout = 10 * time.Second
+	// drainTimeout is how long a replaced process may serve what it could not hand over.
+	drainTimeout = 2 * time.Minute
+	// stopTimeout is how long one that nothing replaces may take: a pod's grace period, less the drain.
+	stopTimeout = 15 * time.Second
 )
 
 // by is eventually with a deadline.
