@@ -93,6 +93,12 @@ func steps(t *testing.T, holding string, placeholders ...string) string {
 	return strings.NewReplacer(placeholders...).Replace(example(t, "install.md", holding))
 }
 
+// upgradeSteps is steps for docs/upgrading.md.
+func upgradeSteps(t *testing.T, holding string, placeholders ...string) string {
+	t.Helper()
+	return strings.NewReplacer(placeholders...).Replace(example(t, "upgrading.md", holding))
+}
+
 // runScript runs a script in a folder as the cluster's administrator.
 func runScript(t *testing.T, folder, script string) string {
 	t.Helper()
@@ -147,7 +153,7 @@ func testInstallFromSource(t *testing.T, clone string) {
 
 // TestLongUpgrade checks what an upgrade keeps, and rolls one back.
 func testUpgradeFromRegistry(t *testing.T) {
-	administer(t, t.TempDir(), steps(t, "helm upgrade culvert oci://", "values.yaml", saved(t, "")))
+	administer(t, t.TempDir(), upgradeSteps(t, "helm upgrade culvert oci://", "values.yaml", saved(t, "")))
 	awaitPod(t, server, lab.Cloud1, func(pod *corev1.Pod) bool { return runsVersion(pod, publishedVersion) })
 	awaitLog(t, server, lab.Cloud1, publishedVersion)
 }

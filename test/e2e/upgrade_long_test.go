@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -20,11 +21,12 @@ import (
 )
 
 // TestLongUpgrade takes a hub and a member from the previous release to the
-// working tree and back, by the steps of CHANGELOG.md and docs/install.md.
+// working tree and back, by the steps of CHANGELOG.md and docs/upgrading.md.
 func TestLongUpgrade(t *testing.T) {
 	begin(t)
 	u := installPreviousRelease(t)
 	_ = t.Run("the previous release", u.testPreviousRelease) &&
+		t.Run("a bad image", u.testBadImage) &&
 		t.Run("new servers with the previous agents", u.testNewServers) &&
 		t.Run("new agents with a node offline", u.testNewAgents) &&
 		t.Run("a new member", u.testNewMember) &&
@@ -94,6 +96,21 @@ func (u *upgradeRun) testPreviousRelease(t *testing.T) {
 	check(t, showsEveryMetric(t, u.previous, u.output))
 }
 
+// The previous release's server has no label by which the Services could tell it from the new pod.
+func (u *upgradeRun) testBadImage(t *testing.T) {
+	old := slices.Concat(readyPods(t, server, lab.Cloud1), readyPods(t, agent, lab.EdgeA))
+	defer keepAsking(t, slices.Concat(hostCallers(t, lab.Cloud1), serviceCallers(t)))()
+	// At the second try, only the pods still show which release serves.
+	for _, tag := range []string{"missing", "mistyped"} {
+		check(t, cluster.ApplyChart(t.Context(), "--values", saved(t, upgradeValues), "--set", "image.tag="+tag))
+		awaitNewcomer(t, old[0], podStatus, "ErrImageNeverPull", tag)
+		u.works(t, edgeNodes...)
+	}
+	helm(t, "rollback", "1", "--wait")
+	awaitLinked(t)
+	sameProcesses(t, old)
+}
+
 func (u *upgradeRun) testNewServers(t *testing.T) {
 	u.upgradeHub(t, withPods+" --set agent.imageTag="+u.previous.version(t))
 	awaitVersion(t, server, u.current, lab.Cloud1)
@@ -113,6 +130,10 @@ func (u *upgradeRun) testNewAgents(t *testing.T) {
 	inMember.echo(t, "before")
 	u.withANodeOffline(t, u.current, func() { u.upgradeHub(t, withPods) })
 	inMember.echo(t, "after")
+	spec := kubectl(t, "get", "service", "culvert-dns", "--namespace", lab.Namespace, "-o", "jsonpath={.spec}")
+	if !strings.Contains(spec, "culvert.dev/serving") || strings.Contains(spec, "publishNotReady") {
+		t.Errorf("the Service still allows for the previous release's servers: %s", spec)
+	}
 }
 
 func (u *upgradeRun) testNewMember(t *testing.T) {
@@ -126,7 +147,7 @@ func (u *upgradeRun) testOutputIsKept(t *testing.T) {
 func (u *upgradeRun) testHubRollback(t *testing.T) {
 	u.withANodeOffline(t, u.previous, func() {
 		// The upgrade took two steps, so the previous release is not the revision before this one.
-		u.run(t, u.current, steps(t, "helm rollback", "rollback culvert", "rollback culvert 1"))
+		u.run(t, u.current, upgradeSteps(t, "helm rollback", "rollback culvert", "rollback culvert 1"))
 		u.awaitMember(t, u.current)
 	})
 
@@ -162,7 +183,7 @@ func (u *upgradeRun) runInMember(t *testing.T, in tree, script string) {
 // upgradeHub upgrades as the manual says for a clone.
 func (u *upgradeRun) upgradeHub(t *testing.T, flags string) {
 	t.Helper()
-	u.run(t, u.current, steps(t, "helm upgrade culvert oci://",
+	u.run(t, u.current, upgradeSteps(t, "helm upgrade culvert oci://",
 		"oci://$REGISTRY/charts/culvert --version $VERSION", "charts/culvert "+flags, "values.yaml", saved(t, upgradeValues)))
 }
 
