@@ -5,6 +5,7 @@ package e2e
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -57,8 +58,13 @@ func restoreRelease(t *testing.T) {
 	restoresRelease[t] = true
 	previous := currentValues
 	undo(t, func(ctx context.Context) error {
+		manual := strings.Contains(fmt.Sprint(currentValues), "approval=manual")
 		currentValues = previous
-		return cluster.ApplyChart(ctx, previous...)
+		if err := cluster.ApplyChart(ctx, previous...); err != nil || !manual {
+			return err
+		}
+		// The old server would leave its successor's certificate to a person.
+		return cluster.Client.CoreV1().Pods(lab.Namespace).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{LabelSelector: "app.kubernetes.io/component=server"})
 	})
 }
 

@@ -177,13 +177,8 @@ func TestWrongCSRsAreDenied(t *testing.T) {
 func TestApprovalByAPerson(t *testing.T) {
 	begin(t)
 	removeStateDirsAtEnd(t)
-	kubectl(t, "delete", "csr", "--all")
 	upgradeNoWait(t, "--set", "certificates.approval=manual", "--set", "agent.stateHostPath="+stateDir)
-
-	serverCSR := onlyCSR(t, server, lab.Cloud1).Name
-	awaitLog(t, server, lab.Cloud1, "waits for kubectl certificate approve", serverCSR)
-	kubectl(t, "certificate", "approve", serverCSR)
-	wantVerdict(t, serverCSR, "Issued")
+	// The old server approves the one that replaces it, and the agents that ask in time.
 	eventually(t, "the pods' agents to link", func() error {
 		for _, node := range edgeNodes {
 			for _, request := range csrsOf(t, agent, node) {
@@ -194,6 +189,14 @@ func TestApprovalByAPerson(t *testing.T) {
 		}
 		return checkLinked(t.Context())
 	})
+
+	kubectl(t, "delete", "csr", "--all")
+	replacePod(t, server, lab.Cloud1)
+	serverCSR := onlyCSR(t, server, lab.Cloud1).Name
+	awaitLog(t, server, lab.Cloud1, "waits for kubectl certificate approve", serverCSR)
+	kubectl(t, "certificate", "approve", serverCSR)
+	wantVerdict(t, serverCSR, "Issued")
+	awaitLinked(t)
 
 	sideBySide(t, map[string]func(*testing.T){
 		"deny and approve": testDenyAndApprove,

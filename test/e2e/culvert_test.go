@@ -72,11 +72,19 @@ func findPod(ctx context.Context, c component, node string) (*corev1.Pod, error)
 }
 
 // awaitPod waits for the component's pod on a node to satisfy a condition, such as lab.PodReady.
+// One that is ready is about to take over from any other there, so it waits for that too.
 func awaitPod(t *testing.T, c component, node string, condition func(*corev1.Pod) bool) (pod *corev1.Pod) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("the %s on %s", c, node), func() (err error) {
 		if pod, err = findPod(t.Context(), c, node); err == nil && !condition(pod) {
 			return fmt.Errorf("%s is %s, with %v", pod.Name, pod.Status.Phase, pod.Status.ContainerStatuses)
+		}
+		if err != nil || !pod.Spec.HostNetwork || !lab.PodReady(pod) {
+			return err
+		}
+		all, err := podsOn(t.Context(), c, node)
+		if len(all) > 1 {
+			return fmt.Errorf("%s is not alone yet", pod.Name)
 		}
 		return err
 	})

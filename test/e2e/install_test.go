@@ -49,7 +49,7 @@ func testUninstall(t *testing.T) {
 	holdUndrainable(t)
 	openLiveShell(t, lab.EdgeA)
 	leaving := awaitPod(t, agent, lab.EdgeB, lab.PodReady)
-	check(t, cluster.ApplyChart(t.Context(), "--set", "agent.extraArgs={--server-address=127.0.0.1:9}"))
+	check(t, cluster.ApplyChart(t.Context(), "--set", "agent.apiServer=127.0.0.1:9"))
 	awaitNewcomer(t, leaving, podStatus, "Phase:Running")
 	unlabel(t, lab.EdgeB, lab.EdgeLabel)
 	within(t, stopTimeout, "the agents of a removed node to stop", func() error { return noProcess(lab.EdgeB, agent) })

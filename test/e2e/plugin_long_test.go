@@ -143,8 +143,9 @@ func plantInstallationFaults(t *testing.T) {
 	serverValues := fmt.Sprintf(`certificates.approval=manual,egress.enabled=true,server.nodeSelector.kubernetes\.io/hostname=%s,server.nodeSelector.node-role\.kubernetes\.io/control-plane=,ports.connect={%d}`, lab.Cloud1, shellPort)
 	upgradeNoWait(t, "--set", serverValues)
 	label(t, lab.Cloud2, lab.ControlPlaneLabel, "")
-	awaitPod(t, server, lab.Cloud1, func(pod *corev1.Pod) bool { return pod.UID != old.UID && running(pod) })
+	awaitPod(t, server, lab.Cloud1, func(pod *corev1.Pod) bool { return pod.UID != old.UID && lab.PodReady(pod) })
 	upgradeNoWait(t, "--set", serverValues, "--set", "agent.tolerations[0].key=other,agent.tolerations[0].operator=Exists")
+	kubectl(t, "delete", "pods", "--all", "--namespace", lab.Namespace) // Or the old ones would go on serving.
 
 	// No server works now, so this is also the test of check while Culvert is down.
 	awaitCheck(t,

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"regexp"
@@ -15,6 +14,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"culvert.dev/culvert/test/lab"
@@ -23,12 +23,13 @@ import (
 // TestUpgrades has one control-plane host, and edge-a's link goes through the apiserver.
 func TestUpgrades(t *testing.T) {
 	begin(t)
-	restoreRelease(t)
 	t.Run("a bad release strands nobody", testBadReleases)
+	awaitLinked(t)
 	t.Run("streams and new requests notice nothing", func(t *testing.T) {
 		byNameFromHost := hostCallers(t, lab.Cloud1)[2]
 		runThroughUpgrades(t, []string{lab.Cloud1}, execThroughAPIServer(t, lab.EdgeA), byNameFromHost.exec)
 	})
+	awaitLinked(t)
 	t.Run("a host that shuts down is not held up", testShutdown)
 }
 
@@ -57,6 +58,7 @@ func keepAsking(t *testing.T, callers []*hostCaller) (stop func()) {
 // runThroughUpgrades changes the images, then at once the values, and then rolls back.
 func runThroughUpgrades(t *testing.T, hosts []string, execByAddress, execByName func() error) {
 	const next = "next"
+	restoreRelease(t)
 	nodes := map[component][]string{server: hosts, agent: edgeNodes}
 	for c, names := range nodes {
 		for _, node := range names {
@@ -68,7 +70,13 @@ func runThroughUpgrades(t *testing.T, hosts []string, execByAddress, execByName 
 		t.Helper()
 		for c, names := range nodes {
 			for _, node := range names {
-				awaitPod(t, c, node, func(pod *corev1.Pod) bool { return lab.PodReady(pod) && condition(pod) })
+				eventually(t, "the next pod on "+node, func() error { // The old one may still be there.
+					pod, err := findPod(t.Context(), c, node)
+					if err == nil && (!lab.PodReady(pod) || !condition(pod)) {
+						return fmt.Errorf("the newest is %s, with %v", pod.Name, pod.Status.ContainerStatuses)
+					}
+					return err
+				})
 			}
 		}
 	}
@@ -141,6 +149,7 @@ func probeFailures(t *testing.T) func(*corev1.Pod) string {
 }
 
 func testBadReleases(t *testing.T) {
+	restoreRelease(t)
 	good := strconv.Itoa(revision(t))
 	old := slices.Concat(readyPods(t, server, lab.Cloud1), readyPods(t, agent, edgeNodes...))
 	live := openLiveShell(t, lab.EdgeA)
@@ -155,7 +164,7 @@ func testBadReleases(t *testing.T) {
 	}{
 		{"image.tag=missing", podStatus, "ErrImageNeverPull", "cannot get its image"},
 		{"server.extraArgs={--crash},agent.extraArgs={--crash}", podStatus, "unknown flag", "--crash"},
-		{"server.extraArgs={--namespace=not-its-own},agent.extraArgs={--server-address=127.0.0.1:9}", probeFailures(t), "Startup probe failed", ""},
+		{"server.extraArgs={--namespace=not-its-own},agent.extraArgs={--server-address=127.0.0.1:9},link.viaAPIServer=never", probeFailures(t), "Startup probe failed", ""},
 	} {
 		check(t, cluster.ApplyChart(t.Context(), "--set", bad.values))
 		for _, pod := range old {
@@ -236,8 +245,9 @@ func testShutdown(t *testing.T) {
 // addOfflineNode registers a Node as Kubernetes marks one whose kubelet has gone silent.
 func addOfflineNode(t *testing.T, name, label, value string) {
 	t.Helper()
-	undo(t, func(ctx context.Context) error { return cluster.Node(name).Remove(ctx) })
+	undo(t, cluster.Node(name).Remove)
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{corev1.LabelOSStable: "linux", label: value}}}
+	node.Status.Allocatable = corev1.ResourceList{"cpu": resource.MustParse("2"), "memory": resource.MustParse("2Gi"), "pods": resource.MustParse("10")}
 	node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionUnknown}}
 	_, err := cluster.Client.CoreV1().Nodes().Create(t.Context(), node, metav1.CreateOptions{})
 	check(t, err)
