@@ -13,6 +13,7 @@ import (
 	"runtime"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"culvert.dev/culvert/pkg/internal/link"
 	"culvert.dev/culvert/pkg/server/internal/door"
@@ -135,7 +136,7 @@ func TestNewSettingsApplyToWhatIsHandedOver(t *testing.T) {
 	r := newRig(t)
 	door := &net.UnixAddr{Net: "unix", Name: filepath.Join(t.TempDir(), "door")}
 	old := r.startReplica("one", "--connect-socket", door.Name)
-	r.linkAgent("a", old)
+	a := r.linkAgent("a", old)
 	b := r.linkAgent("b", old)
 	proxy, token := old.sockets.tcp[&old.proxyPort].Addr(), "Proxy-Authorization: Bearer node-ports\r\n"
 	stays := testkit.Must(call(proxy, "a", exporterPort, token))
@@ -143,8 +144,13 @@ func TestNewSettingsApplyToWhatIsHandedOver(t *testing.T) {
 		"to a node that is now revoked": testkit.Must(call(proxy, "b", exporterPort, token)),
 		"at a door that is now shut":    testkit.Must(call(door, "a", kubeletPort, "")),
 	}
-	r.standBy(old, "--revoked-nodes=b")
+	next := r.standBy(old, "--revoked-nodes=b", "--link-resume-window=7m")
 	old.stop()
+	for _, session := range []*link.Session{testkit.Must(a.Linked()), next.held(links.Node("a")).Session} {
+		if window := session.ResumeWindow(); window != 7*time.Minute {
+			t.Errorf("the resume window is %s", window)
+		}
+	}
 	testkit.Check(t, echo(stays))
 	for name, conn := range ends {
 		if _, err := io.ReadAll(conn); err == nil {

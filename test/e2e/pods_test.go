@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -45,6 +46,7 @@ func TestPodsAtTheEdge(t *testing.T) {
 	t.Run("an ordinary pod is not served", testOrdinaryPod)
 	t.Run("a stolen node", testStolenNodesPods)
 	t.Run("a dead site", testWebhookAtDeadSite)
+	t.Run("an upgrade", testPodsThroughAnUpgrade)
 	t.Run("through another replica, with kube-proxy in nftables mode", func(t *testing.T) {
 		modern := addNode(t, lab.NodeSpec{Name: thirdCloud, NFTablesProxy: true})
 		addReplica(t, thirdCloud)
@@ -77,6 +79,30 @@ func caughtPods(t *testing.T, want bool, addresses ...netip.Addr) error {
 		}
 	}
 	return nil
+}
+
+func testPodsThroughAnUpgrade(t *testing.T) {
+	target := at(podAddresses(t, lab.PodOn(lab.EdgeB))[0], 8080)
+	held, err := cluster.ControlPlane().DialContext(t.Context(), "tcp", target)
+	check(t, err)
+	defer held.Close()
+	_, err = io.WriteString(held, "GET / HTTP/1.0\r\n")
+	check(t, err)
+
+	stop := keepTrying(t, "a new connection to the pod", 100*time.Millisecond, func() error {
+		page, err := get(cluster.ControlPlane(), "http://"+target)
+		return errors.Join(err, contains(page, "hello"))
+	})
+	check(t, cluster.ApplyChart(t.Context(), slices.Concat(podValues, []string{"--set", "limits.streamsPerLink=900", "--wait"})...))
+	awaitLog(t, server, lab.Cloud1, "Took over")
+	awaitLog(t, agent, lab.EdgeB, "Took over")
+	awaitLinked(t)
+	stop()
+
+	_, err = io.WriteString(held, "\r\n")
+	check(t, err)
+	page, err := io.ReadAll(held)
+	check(t, errors.Join(err, contains(string(page), "hello")))
 }
 
 func testOrdinaryPod(t *testing.T) {

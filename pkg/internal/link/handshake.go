@@ -1,7 +1,6 @@
 package link
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -45,7 +44,6 @@ func Connect(ctx context.Context, conn net.Conn, previous *Session, meta Meta, c
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
 	}
-	config.ResumeWindow = cmp.Or(theirs.resumeWindow, config.ResumeWindow)
 	return newSession(theirs.session, true, config, theirs).attach(c, theirs, previous)
 }
 
@@ -99,9 +97,6 @@ func Accept(ctx context.Context, conn net.Conn, find func(Meta) (*Session, *Erro
 	c.live = liveness{heartbeat: min(theirs.heartbeat, maxHeartbeat)}
 	if theirs.session == mine.session {
 		return previous.attach(c, theirs, nil)
-	}
-	if theirs.resumeWindow == 0 { // An older dialer gives up then, whatever we say.
-		config.ResumeWindow = min(config.ResumeWindow, DefaultResumeWindow)
 	}
 	return newSession(mine.session, false, config, theirs).attach(c, theirs, previous)
 }

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -204,7 +205,21 @@ func (s *Session) Congestion() string {
 }
 
 // ResumeWindow returns how long both sides wait for a new connection.
-func (s *Session) ResumeWindow() time.Duration { return s.config.ResumeWindow }
+func (s *Session) ResumeWindow() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.resumeWindow()
+}
+
+func (s *Session) resumeWindow() time.Duration {
+	switch {
+	case s.dialer:
+		return cmp.Or(s.peer.resumeWindow, s.config.ResumeWindow)
+	case s.peer.resumeWindow == 0: // An older dialer gives up then, whatever we say.
+		return min(s.config.ResumeWindow, DefaultResumeWindow)
+	}
+	return s.config.ResumeWindow
+}
 
 // Done is closed when the session is.
 func (s *Session) Done() <-chan struct{} { return s.done }
@@ -253,7 +268,7 @@ func (s *Session) suspend(cause string) {
 	go s.conn.abort()
 	s.conn = nil
 	s.dropSecond()
-	s.expireAt = s.now() + s.config.ResumeWindow
+	s.expireAt = s.now() + s.resumeWindow()
 	why := &Error{CodeLinkLost, "the link's connection was lost: " + cause}
 	if s.local {
 		s.close(why)
@@ -353,7 +368,7 @@ func (s *Session) tick() {
 	case s.conn != nil:
 		s.checkConnection(s.conn, now)
 	case s.state == Suspended && now >= s.expireAt:
-		s.close(&Error{CodeLinkLost, fmt.Sprintf("%s, and no new one came within %s", s.err.Message, s.config.ResumeWindow)})
+		s.close(&Error{CodeLinkLost, fmt.Sprintf("%s, and no new one came within %s", s.err.Message, s.resumeWindow())})
 	}
 }
 

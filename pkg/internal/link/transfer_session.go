@@ -11,11 +11,10 @@ import (
 // savedSession is followed by its unacknowledged batches, and then by its streams.
 type savedSession struct {
 	sessionKey
-	PeerHello    []byte        `json:"peerHello"`
-	ResumeWindow time.Duration `json:"resumeWindow"`
-	StartSize    int           `json:"startSize"`
-	FirstCredit  int           `json:"firstCredit"`
-	NextID       uint64        `json:"nextID"`
+	PeerHello   []byte `json:"peerHello"`
+	StartSize   int    `json:"startSize"`
+	FirstCredit int    `json:"firstCredit"`
+	NextID      uint64 `json:"nextID"`
 
 	Received int64 `json:"received"`
 	// Applied holds the ranges beyond Received that came as duplicates.
@@ -113,7 +112,7 @@ func (s *Session) save() savedSession {
 	peer := s.peer
 	peer.padding = 0
 	saved := savedSession{
-		sessionKey: sessionKey{s.id, s.dialer}, PeerHello: appendHello(nil, peer), ResumeWindow: s.config.ResumeWindow,
+		sessionKey: sessionKey{s.id, s.dialer}, PeerHello: appendHello(nil, peer),
 		StartSize: s.mux.budget.startSize, FirstCredit: s.mux.firstCredit, NextID: s.mux.nextID,
 		Received: s.received, Start: s.unacked.end, Acked: s.unacked.acked, Batches: len(s.unacked.batches), Streams: len(s.mux.streams),
 	}
@@ -193,7 +192,6 @@ func (r *Receiver) Receive(cfg *Config) *Session {
 }
 
 func (saved *savedSession) restore(config Config) *Session {
-	config.ResumeWindow = saved.ResumeWindow
 	s := newSession(saved.ID, saved.Dialer, config, hello{})
 	s.peer = (&fields{rest: saved.PeerHello}).hello()
 	s.mux.budget.startSize, s.mux.firstCredit, s.mux.nextID = saved.StartSize, saved.FirstCredit, saved.NextID
