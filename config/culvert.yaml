@@ -726,8 +726,6 @@ spec:
     matchLabels:
       app.kubernetes.io/name: culvert
       app.kubernetes.io/component: server
-  # Lets every kube-proxy learn of a new replica before the next one stops.
-  minReadySeconds: 2
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:

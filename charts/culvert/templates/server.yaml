@@ -91,9 +91,10 @@ spec:
       {{- include "culvert.labels" "server" | nindent 6 }}
   {{- if not $onHost }}
   replicas: {{ int $server.replicas }}
-  {{- end }}
   # Lets every kube-proxy learn of a new replica before the next one stops.
   minReadySeconds: 2
+  {{- /* Not for a DaemonSet: its controller keeps one timer for that, and a surge stalls if two pods become ready close together. */}}
+  {{- end }}
   {{ $onHost | ternary "updateStrategy" "strategy" }}:
     type: RollingUpdate
     rollingUpdate:
