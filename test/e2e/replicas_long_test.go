@@ -77,6 +77,7 @@ func testSilenceByName(t *testing.T) {
 func testSilenceBehindBalancer(t *testing.T) {
 	balancer := startBalancer(t, at(cluster.Host(lab.Cloud2).IPv4(), linkPort), at(cluster.Host(thirdCloud).IPv4(), linkPort)+" backup")
 	upgrade(t, "--set", fmt.Sprintf("agent.extraArgs={--server-address=%s}", at(balancer.IPv4(), 443)))
+	renewAgents(t) // The sessions that were handed over would stay with their replicas.
 	awaitAllAt(t, lab.Cloud2)
 	survivesSilence(t, lab.Cloud2, lab.EdgeA)
 }

@@ -99,15 +99,17 @@ func (u *upgradeRun) testPreviousRelease(t *testing.T) {
 // The previous release's server has no label by which the Services could tell it from the new pod.
 func (u *upgradeRun) testBadImage(t *testing.T) {
 	old := slices.Concat(readyPods(t, server, lab.Cloud1), readyPods(t, agent, lab.EdgeA))
-	defer keepAsking(t, slices.Concat(hostCallers(t, lab.Cloud1), serviceCallers(t)))()
+	stopAsking := keepAsking(t, slices.Concat(hostCallers(t, lab.Cloud1), serviceCallers(t)))
 	// At the second try, only the pods still show which release serves.
 	for _, tag := range []string{"missing", "mistyped"} {
 		check(t, cluster.ApplyChart(t.Context(), "--values", saved(t, upgradeValues), "--set", "image.tag="+tag))
 		awaitNewcomer(t, old[0], podStatus, "ErrImageNeverPull", tag)
 		u.works(t, edgeNodes...)
 	}
+	stopAsking() // The previous release's Services come back a moment before the bad pod goes.
 	helm(t, "rollback", "1", "--wait")
 	awaitLinked(t)
+	awaitServices(t)
 	sameProcesses(t, old)
 }
 

@@ -13,6 +13,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -26,7 +27,9 @@ import (
 
 // keepTrying calls try at a steady pace, each time regardless of the last, until stop. Every call must succeed.
 func keepTrying(t *testing.T, what string, pace time.Duration, try func() error) (stop func()) {
+	const shown = 5
 	var tries sync.WaitGroup
+	var failures atomic.Int64
 	ctx, cancel := context.WithCancel(t.Context())
 	tries.Go(func() {
 		count := 0
@@ -34,12 +37,12 @@ func keepTrying(t *testing.T, what string, pace time.Duration, try func() error)
 			count++
 			tries.Go(func() {
 				began := time.Now()
-				if err := try(); err != nil && t.Context().Err() == nil {
+				if err := try(); err != nil && t.Context().Err() == nil && failures.Add(1) <= shown {
 					fail(t, fmt.Errorf("%s at %s failed after %s: %w", what, began.Format(time.StampMilli), time.Since(began), err))
 				}
 			})
 		}
-		t.Logf("%s was tried %d times", what, count)
+		t.Logf("%s was tried %d times, and failed %d", what, count, failures.Load())
 	})
 	t.Cleanup(tries.Wait)
 	return func() {
@@ -73,7 +76,7 @@ func execThroughAPIServer(t *testing.T, node string) func() error {
 		defer response.Body.Close()
 		context.AfterFunc(ctx, func() { response.Body.Close() })
 		frames, _ := io.ReadAll(response.Body) // A server's frames are not masked, and the last has the exit status.
-		return contains(string(frames), "hello from "+node+"\n", `"Success"`)
+		return contains(strings.ToValidUTF8(string(frames), "?"), "hello from "+node+"\n", `"Success"`)
 	}
 }
 
