@@ -45,10 +45,10 @@ func measureUpgrade(ctx context.Context, b *bench) (_ []*report.Row, err error) 
 		return nil, err
 	}
 	pool, err := fleet.Hold(ctx, c.socket, c.nodes[:kept])
-	defer pool.Close()
 	if err != nil {
 		return nil, err
 	}
+	defer pool.Close()
 
 	var t table
 	const title = "10,000 agents move to a new server process: "

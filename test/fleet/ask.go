@@ -62,10 +62,10 @@ func askThrough(conn net.Conn, target string, n Node, size uint32) error {
 	return AskOver(conn, n, size)
 }
 
-// Hold opens a connection to each node, as a scraper's pool has. The caller closes them, even after an error.
+// Hold opens a connection to each node, as a scraper's pool has.
 func Hold(ctx context.Context, socket string, nodes []Node) (Pool, error) {
 	pool := Pool{nodes, make([]net.Conn, len(nodes))}
-	return pool, Each(ctx, len(nodes), func(ctx context.Context, i int) (err error) {
+	err := Each(ctx, len(nodes), func(ctx context.Context, i int) (err error) {
 		if pool.conns[i], err = new(net.Dialer).DialContext(ctx, "unix", socket); err != nil {
 			return err
 		}
@@ -75,6 +75,10 @@ func Hold(ctx context.Context, socket string, nodes []Node) (Pool, error) {
 		}
 		return AskOver(pool.conns[i], nodes[i], 0)
 	})
+	if err != nil {
+		pool.Close()
+	}
+	return pool, err
 }
 
 // Pool is one open connection to each of some nodes.
@@ -90,7 +94,7 @@ func (p Pool) Ask(ctx context.Context) []error {
 		failures[i] = AskOver(p.conns[i], p.nodes[i], 0)
 		return nil
 	})
-	return slices.DeleteFunc(append(failures, interrupted), func(err error) bool { return err == nil })
+	return slices.DeleteFunc(slices.Concat(failures, []error{interrupted}), func(err error) bool { return err == nil })
 }
 
 // Close closes the connections.

@@ -45,8 +45,8 @@ func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
 	testkit.Check(t, c.StartAgents(nodes))
 	awaitLinks(t, servers, len(nodes), len(nodes))
 	pool, err := fleet.Hold(ctx, servers[0].Socket, nodes[:100])
-	defer pool.Close()
 	testkit.Check(t, err)
+	defer pool.Close()
 	addServer()
 	addServer()
 

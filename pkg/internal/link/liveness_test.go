@@ -113,7 +113,7 @@ func copyWholeRecords(to io.Writer, from io.Reader) (int64, error) {
 		record := make([]byte, 5)
 		_, err := io.ReadFull(from, record)
 		if err == nil {
-			record = append(record, make([]byte, binary.BigEndian.Uint16(record[3:]))...)
+			record = slices.Concat(record, make([]byte, binary.BigEndian.Uint16(record[3:])))
 			_, err = io.ReadFull(from, record[5:])
 		}
 		if err != nil {
