@@ -1,6 +1,9 @@
 package link
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 const (
 	// deadTimeout is how long an answer may be overdue before the connection is given up.
@@ -8,6 +11,9 @@ const (
 	// The silence after which a session is Doubted adapts between these two.
 	minDoubt = 1200 * time.Millisecond
 	maxDoubt = 5 * time.Second
+	// busyPeer is how long a peer has to answer once TCP has delivered a pulse. The path works
+	// then, and a fleet that dialled a server for being slow would make it slower.
+	busyPeer = 2 * time.Second
 	// probeInterval spaces the pings sent while an open is unconfirmed, and the acknowledgements
 	// sent while one frame is slow to arrive.
 	probeInterval = time.Second
@@ -30,6 +36,7 @@ type liveness struct {
 	sentAt       time.Duration
 	waitingSince time.Duration // since when an answer has been due, or never
 	pulsedAt     time.Duration // of an unanswered pulse or its last check, or never
+	doubtBy      time.Duration // unless zero, it takes the place of doubtTimeout until the next byte
 	pinged       bool
 }
 
@@ -45,7 +52,7 @@ func (l *liveness) received(now time.Duration, waiting bool) {
 		l.doubtTimeout = max(minDoubt, l.doubtTimeout-l.doubtTimeout/32)
 	}
 	l.receivedAt, l.waitingSince, l.pulsedAt, l.pinged = now, never, never, false
-	if waiting {
+	if l.doubtBy = 0; waiting {
 		l.waitingSince = now
 	}
 }
@@ -61,7 +68,7 @@ func after(t, d time.Duration) time.Duration {
 }
 
 func (l *liveness) doubtAt(rtt time.Duration) time.Duration {
-	return after(l.waitingSince, l.doubtAfter(rtt))
+	return cmp.Or(l.doubtBy, after(l.waitingSince, l.doubtAfter(rtt)))
 }
 
 func (l *liveness) doubtAfter(rtt time.Duration) time.Duration {
@@ -79,6 +86,13 @@ func (l *liveness) deadAt() time.Duration {
 // checkAt is when to ask the kernel about an unanswered pulse.
 func (l *liveness) checkAt(rtt time.Duration) time.Duration {
 	return after(l.pulsedAt, l.doubtAfter(rtt)/2)
+}
+
+// delivered records that TCP has delivered an unanswered pulse, and returns the frame
+// to send: something on the way may pass on only whole TLS records.
+func (l *liveness) delivered(now, rtt time.Duration) kind {
+	l.doubtBy = now + max(busyPeer, 2*rtt)
+	return l.ping(now)
 }
 
 // probeAt is when to send the next pulse or ping.

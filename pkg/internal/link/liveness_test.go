@@ -100,12 +100,23 @@ func TestSilenceBehindALoadBalancer(t *testing.T) {
 				back.drop(serverIsSilent)
 				front.drop(!serverIsSilent)
 				time.Sleep(time.Minute)
-				agent.wantWithin(t, Doubted, start, defaultHeartbeat+minDoubt+front.rtt)
+				agent.wantWithin(t, Doubted, start, 17*time.Second)
 				agent.wantWithin(t, Suspended, start, 20*time.Second)
 				server.wantWithin(t, Suspended, start, 20*time.Second)
 			})
 		}
 	}
+}
+
+func TestAnIdleLinkDoesNotDoubtAServerThatIsOnlySlow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, back := newPair(t), &path{}
+		agent := watch(&p.agentConfig)
+		p.overBalancer(t, &path{rtt: 50 * time.Millisecond}, back, io.Copy)
+		back.change(func() { back.rtt = 2 * time.Second })
+		time.Sleep(time.Hour)
+		agent.want(t, Connected)
+	})
 }
 
 func copyWholeRecords(to io.Writer, from io.Reader) (int64, error) {

@@ -382,7 +382,7 @@ func (s *Session) checkConnection(c *connection, now time.Duration) {
 	}
 	switch unconfirmed := s.mux.unconfirmed > 0; {
 	case now >= c.live.checkAt(s.rtt()) && c.tcp.Delivered():
-		c.queue(c.live.ping(now)) // Something on the way may pass on only whole TLS records.
+		c.queue(c.live.delivered(now, s.rtt()))
 	case now >= c.live.checkAt(s.rtt()):
 		c.live.pulse(now) // TCP is still at it.
 	case now < c.live.probeAt(unconfirmed):

@@ -16,8 +16,13 @@ import (
 	"culvert.dev/culvert/pkg/internal/statusapi"
 )
 
-// recallPause is the pause before the peers that have not redialled are asked again.
-const recallPause = 2 * time.Second
+const (
+	// recallPause is how long a peer has to redial, and the pause before those that have not are asked again.
+	recallPause = 2 * time.Second
+	// maxRedialling slows the recall when handshakes get slow. A longer queue for the
+	// processor would have agents doubt their links, and all dial at once.
+	maxRedialling = 128
+)
 
 // savedRegistry is followed by the forwarded joins, and by as many of each kind as it says.
 type savedRegistry struct {
@@ -168,11 +173,16 @@ func (r *Registry) Recall(ctx context.Context, perSecond float64) {
 		if len(piped) == 0 {
 			return
 		}
+		redialling := map[*entry]time.Time{}
 		for _, e := range piped {
+			for len(redialling) >= maxRedialling && sleep(ctx, movePoll) {
+				maps.DeleteFunc(redialling, func(e *entry, asked time.Time) bool { return !e.session.Piped() || time.Since(asked) > recallPause })
+			}
 			if pace.Wait(ctx) != nil {
 				return
 			}
 			r.recall(e)
+			redialling[e] = time.Now()
 		}
 		select {
 		case <-ctx.Done():
