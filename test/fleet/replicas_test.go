@@ -22,15 +22,16 @@ func TestLongThreeReplicas(t *testing.T) {
 	t.Run("dialled directly", func(t *testing.T) {
 		c := newCluster(t)
 		c.Publish("")
-		testThreeReplicas(t, c, func(*fleet.Server) {})
+		testThreeReplicas(t, c, 0, func(*fleet.Server) {})
 	})
 	t.Run("behind a load balancer", func(t *testing.T) {
 		c := newCluster(t)
-		testThreeReplicas(t, c, c.startBalancer(t))
+		testThreeReplicas(t, c, 10, c.startBalancer(t))
 	})
 }
 
-func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
+// testThreeReplicas allows for unlucky agents, which a balancer sends to the hung replica six times in a row.
+func testThreeReplicas(t *testing.T, c *cluster, unlucky int, added func(*fleet.Server)) {
 	ctx := t.Context()
 	nodes, err := c.AddNodes(ctx, 1000, fleet.Connected())
 	testkit.Check(t, err)
@@ -43,7 +44,7 @@ func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
 	}
 	addServer()
 	testkit.Check(t, c.StartAgents(nodes))
-	awaitLinks(t, servers, len(nodes), len(nodes))
+	awaitLinks(t, servers, func(all, _ int) bool { return all == len(nodes) })
 	pool, err := fleet.Hold(ctx, servers[0].Socket, nodes[:100])
 	testkit.Check(t, err)
 	defer pool.Close()
@@ -53,7 +54,7 @@ func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
 	t.Run("the links even out", func(t *testing.T) {
 		began := time.Now()
 		finish := fleet.StartBarrage(ctx, nodes, 5*time.Millisecond, servers[0].Socket, servers[1].Socket, servers[2].Socket)
-		awaitLinks(t, servers, len(nodes), len(nodes)*35/100)
+		awaitLinks(t, servers, func(all, most int) bool { return all == len(nodes) && most <= all*35/100 })
 		took, outcome := time.Since(began), finish()
 		t.Logf("that took %s; of %d requests, the longest took %s", took.Round(time.Second), outcome.Requests, outcome.Longest.Round(time.Millisecond))
 		if len(outcome.Failures) > 0 {
@@ -67,20 +68,21 @@ func testThreeReplicas(t *testing.T, c *cluster, added func(*fleet.Server)) {
 		testkit.Check(t, fleet.AskAll(ctx, servers[1].Socket, nodes, 1)) // Each agent is now as far as can be from its next heartbeat.
 		testkit.Check(t, servers[0].Signal(syscall.SIGSTOP))
 		stopped := time.Now()
-		awaitLinks(t, servers[1:], len(nodes), len(nodes))
-		took := time.Since(stopped)
-		if t.Logf("its agents had left after %s", took.Round(100*time.Millisecond)); took > 20*time.Second {
-			t.Error("docs/replicas.md allows 20 s")
+		awaitLinks(t, servers[1:], func(all, _ int) bool { return all >= len(nodes)-unlucky })
+		if took := time.Since(stopped); took > 20*time.Second {
+			t.Errorf("that took %s, and docs/replicas.md allows 20 s", took)
 		}
+		awaitLinks(t, servers[1:], func(all, _ int) bool { return all == len(nodes) })
+		t.Logf("its last agent had left after %s", time.Since(stopped).Round(100*time.Millisecond))
 		testkit.Check(t, fleet.AskAll(ctx, servers[1].Socket, nodes, 1))
 	})
 }
 
-// awaitLinks waits until the servers hold all links together, and none holds more than most.
-func awaitLinks(t *testing.T, servers []*fleet.Server, all, most int) {
+// awaitLinks waits for a condition on the links of all the servers, and of the one with the most.
+func awaitLinks(t *testing.T, servers []*fleet.Server, met func(all, most int) bool) {
 	t.Helper()
 	var counts []int
-	testkit.Check(t, lab.Await(t.Context(), fmt.Sprint(all, " links"), func(ctx context.Context) error {
+	testkit.Check(t, lab.Await(t.Context(), "the links", func(ctx context.Context) error {
 		total := 0
 		counts = nil
 		for _, server := range servers {
@@ -90,7 +92,7 @@ func awaitLinks(t *testing.T, servers []*fleet.Server, all, most int) {
 			}
 			counts, total = append(counts, int(count)), total+int(count)
 		}
-		if total != all || slices.Max(counts) > most {
+		if !met(total, slices.Max(counts)) {
 			return fmt.Errorf("the servers hold %v", counts)
 		}
 		return nil

@@ -19,7 +19,7 @@ const (
 	// Together they last about allHeadStarts, however many addresses are silent.
 	minHeadStart  = 100 * time.Millisecond
 	allHeadStarts = 3 * transport.HeadStart
-	maxRepeats    = 4
+	maxRepeats    = 11
 )
 
 func isViaAPIServer(address transport.Address) bool { return address.APIServer }
