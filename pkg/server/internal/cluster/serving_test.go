@@ -3,6 +3,7 @@ package cluster
 import (
 	"errors"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,9 +22,9 @@ func TestOnlyAHostsBestPodsAreLabelled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		client := fake.NewSimpleClientset()
 		pods := client.CoreV1().Pods("ns")
-		refuseNew := false
+		var refuseNew atomic.Bool
 		client.PrependReactor("patch", "pods", func(action clienttesting.Action) (bool, runtime.Object, error) {
-			return refuseNew && action.(clienttesting.PatchAction).GetName() == "new", nil, errors.New("refused")
+			return refuseNew.Load() && action.(clienttesting.PatchAction).GetName() == "new", nil, errors.New("refused")
 		})
 		go LabelServing(t.Context(), pods, "host")
 		synctest.Wait()
@@ -49,8 +50,8 @@ func TestOnlyAHostsBestPodsAreLabelled(t *testing.T) {
 			{"it is ready", "old", func() { set("old", corev1.ConditionTrue, nil) }},
 			{"a new pod starts", "old", func() { create("new") }},
 			{"the old one stops first", "old", func() { set("old", corev1.ConditionTrue, new(metav1.Now())) }},
-			{"the new one is ready, but cannot be labelled", "old", func() { refuseNew = true; set("new", corev1.ConditionTrue, nil) }},
-			{"it can be", "new", func() { refuseNew = false; time.Sleep(labelRetry) }},
+			{"the new one is ready, but cannot be labelled", "old", func() { refuseNew.Store(true); set("new", corev1.ConditionTrue, nil) }},
+			{"it can be", "new", func() { refuseNew.Store(false); time.Sleep(labelRetry) }},
 			{"a third is ready", "new third", func() { create("third"); synctest.Wait(); set("third", corev1.ConditionTrue, nil) }},
 			{"the third crashes", "new", func() { set("third", corev1.ConditionFalse, nil) }},
 		} {
