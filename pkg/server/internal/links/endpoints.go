@@ -47,6 +47,9 @@ func trimEndpoints(slice *discoveryv1.EndpointSlice) []endpoint {
 }
 
 // otherEndpoints gives one address for each pod but this one: IPv4, if it has both.
+//
+// The families' slices change one after the other. A pod that for a moment has only IPv6 may
+// lead to the same process as its predecessor's IPv4, and a second link there would end the first.
 func otherEndpoints(bySlice map[string][]endpoint, isSelf func(netip.AddrPort) bool) map[netip.AddrPort]endpoint {
 	var all []endpoint
 	for _, endpoints := range bySlice {
@@ -54,11 +57,12 @@ func otherEndpoints(bySlice map[string][]endpoint, isSelf func(netip.AddrPort) b
 	}
 	slices.SortFunc(all, func(a, b endpoint) int { return a.address.Compare(b.address) })
 
-	byPod := map[string]endpoint{}
+	byPod, hasIPv4 := map[string]endpoint{}, map[string]bool{}
 	for _, e := range all {
 		first, seen := byPod[e.pod]
+		hasIPv4[e.node] = hasIPv4[e.node] || e.address.Addr().Is4()
 		if !seen {
-			if len(byPod) == maxEndpoints {
+			if len(byPod) == maxEndpoints || e.address.Addr().Is6() && hasIPv4[e.node] {
 				continue
 			}
 			first = e
