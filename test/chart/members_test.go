@@ -111,7 +111,7 @@ func TestBadMemberValuesAreRefused(t *testing.T) {
 }
 
 func TestAMembersAgentHasTimeToDrain(t *testing.T) {
-	for typed, seconds := range map[string]int64{"": 120, "0": 0, "90": 90, " 2 Minutes": 120, "1m30s": 90, "0.5h": 1800} {
+	for typed, seconds := range map[string]int64{"": 120, "0": 0, "90": 90, "2 Minutes": 120, "1m30s": 90, "0.5h": 1800} {
 		pod := renderMember(t, "--set", "drainTimeout="+typed).pod(t, "culvert-member")
 		want(t, typed, pod.Containers[0].Env[2], corev1.EnvVar{Name: "CULVERT_DRAIN_TIMEOUT", Value: fmt.Sprint(seconds, "s")})
 		want(t, typed+"'s grace", *pod.TerminationGracePeriodSeconds, seconds+10)

@@ -146,6 +146,7 @@ func TestRollouts(t *testing.T) {
 		r, what := render(t, tc.values), tc.workload+" with "+tc.values
 		update := get[*appsv1.DaemonSet](t, r, tc.workload).Spec.UpdateStrategy.RollingUpdate
 		want(t, what, []string{update.MaxSurge.String(), update.MaxUnavailable.String()}, []string{tc.surge, tc.unavailable})
+		want(t, "the wait, at which a surge can stall, of "+what, get[*appsv1.DaemonSet](t, r, tc.workload).Spec.MinReadySeconds, 0)
 		container := r.container(t, tc.workload)
 		want(t, "host ports of "+what, container.Ports, nil)
 		want(t, "startup probe of "+what, container.StartupProbe != nil, tc.surge != "0")

@@ -3,11 +3,19 @@
 package e2e
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"net"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"culvert.dev/culvert/test/lab"
 )
@@ -82,8 +90,9 @@ func testDeployment(t *testing.T) {
 	for _, host := range hosts {
 		label(t, host, cloudLabel, "true")
 	}
-	upgradeNoWait(t, "--set", "server.kind=Deployment,server.replicas=2", "--set-json", fmt.Sprintf(`server.nodeSelector={%q: "true"}`, cloudLabel),
-		"--set", fmt.Sprint("server.service.type=NodePort,server.service.nodePort=", nodePort))
+	values := []string{"--set", "server.kind=Deployment,server.replicas=2,server.drainTimeout=12s", "--set-json", fmt.Sprintf(`server.nodeSelector={%q: "true"}`, cloudLabel),
+		"--set", fmt.Sprint("server.service.type=NodePort,server.service.nodePort=", nodePort)}
+	upgradeNoWait(t, values...)
 	for _, host := range hosts {
 		eventually(t, "the server on "+host, func() error {
 			pod := awaitPod(t, server, host, lab.PodReady)
@@ -102,4 +111,61 @@ func testDeployment(t *testing.T) {
 	scrapers := slices.DeleteFunc(hostCallers(t, hosts...), func(c *hostCaller) bool { return !c.byName() })
 	eventually(t, "scrapes by name", func() error { return scrapeAll(scrapers) })
 	check(t, scrapeAll(scrapers))
+	testDeploymentDrains(t, values, scrapers)
+}
+
+// onOneConnection returns a caller like c that keeps its first connection, and cannot make another.
+func (c *hostCaller) onOneConnection() *hostCaller {
+	transport := c.client.Transport.(*http.Transport).Clone()
+	var dialled atomic.Bool
+	transport.DisableKeepAlives = false
+	transport.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+		if dialled.Swap(true) {
+			return nil, errors.New("its connection was cut")
+		}
+		return c.dial(ctx, network, address)
+	}
+	return &hostCaller{c.from, c.node, c.nameserver, &http.Client{Timeout: c.client.Timeout, Transport: transport}}
+}
+
+// testDeploymentDrains needs a replica on each cloud node, so that no new pod has a node to itself.
+func testDeploymentDrains(t *testing.T, values []string, callers []*hostCaller) {
+	follow := func(host string) (*corev1.Pod, *stream) {
+		pod := awaitPod(t, server, host, lab.PodReady)
+		log := startKubectl(t, "logs", "--follow", "--namespace", lab.Namespace, pod.Name)
+		log.expect(t, "Starting")
+		return pod, log
+	}
+	var pools []*hostCaller
+	for _, c := range callers {
+		pools = append(pools, c.onOneConnection())
+	}
+	check(t, askAll(pools))
+	_, log := follow(lab.Cloud1)
+	_, otherLog := follow(lab.Cloud2)
+	requests := startBarrage(t, 500*time.Millisecond, callers)
+
+	upgradeNoWait(t, append(values, "--set", "image.tag=missing,agent.imageTag="+workingTree(t).version(t))...)
+	eventually(t, "the bad image to fail", func() error {
+		return contains(kubectl(t, "get", "pods", "--namespace", lab.Namespace), "ErrImageNeverPull")
+	})
+	began := time.Now()
+	upgradeNoWait(t, append(values, "--set", "server.podAnnotations.again=yes", "--wait")...)
+	t.Logf("helm upgrade --wait took %s", time.Since(began))
+	check(t, contains(log.expect(t, `"Stopping"`), "replaced=true"))
+	for stopped := time.Now(); time.Since(stopped) < 4*time.Second; time.Sleep(100 * time.Millisecond) {
+		check(t, askAll(pools))
+	}
+	drained := log.expect(t, `"Drained"`) + otherLog.expect(t, `"Drained"`)
+	t.Log(drained)
+	if strings.Count(drained, "callersCut=0") == 2 {
+		t.Error("the pools are not counted as cut")
+	}
+	for c, calls := range requests.finish() {
+		lostNothing(t, c, calls)
+	}
+
+	pod, log := follow(lab.Cloud2)
+	kubectl(t, "delete", "pod", "--namespace", lab.Namespace, pod.Name, "--wait=false")
+	check(t, contains(log.expect(t, `"Stopping"`), "replaced=false", `grace="3s"`))
 }

@@ -241,28 +241,34 @@ func (s *shop) pooledClient(t *testing.T) func() error {
 
 func (s *shop) testDrain(t *testing.T) {
 	old := s.agentPIDs(t)
-	remain := func(count int) func() error {
-		return func() error {
-			now, err := s.Processes("culvert-agent")
-			if now = slices.DeleteFunc(now, func(pid int) bool { return !slices.Contains(old, pid) }); err == nil && len(now) > count {
-				return fmt.Errorf("%d old agents remain", len(now))
-			}
-			return err
-		}
-	}
+	pods, err := memberAgents(t.Context(), s.Client)
+	check(t, err)
 	shell := startKubectl(t, s.through("exec", "--stdin", lab.PodOn(shopNode), "--", "cat")...)
 	shell.echo(t, "before")
 	began := time.Now()
 	runPrinted(t, s.Admin, "helm upgrade culvert-member charts/culvert-member --reset-then-reuse-values --wait -n "+memberNamespace, "--set podAnnotations.again=yes")
 	t.Logf("helm upgrade --wait took %s", time.Since(began))
 
-	eventually(t, "the idle agent to go", remain(1))
+	for _, pod := range pods {
+		eventually(t, pod.Name+" to be told to stop", func() error {
+			if log, _ := cluster.PodLog(&pod); log != "" { // It has none once it has gone.
+				return contains(log, "Stopping")
+			}
+			return nil
+		})
+	}
 	for stopped := time.Now(); time.Since(stopped) < 4*time.Second; time.Sleep(200 * time.Millisecond) {
 		check(t, s.pooledClient(t)()) // It keeps its connection, so an old agent that got it would not go.
 		shell.echo(t, "during")
 	}
 	shell.input.Close()
-	within(t, time.Minute, "the other to go with its last stream", remain(0))
+	within(t, time.Minute, "the old agents to go with their last streams", func() error {
+		now, err := s.Processes("culvert-agent")
+		if slices.ContainsFunc(now, func(pid int) bool { return slices.Contains(old, pid) }) {
+			return errors.New("one remains")
+		}
+		return err
+	})
 }
 
 func (s *shop) testOneAgentDies(t *testing.T) {
