@@ -17,6 +17,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -24,11 +25,11 @@ import (
 )
 
 var (
-	soakDuration = flag.Duration("soak.duration", 10*time.Minute, "how long TestSoak causes faults; it always causes each kind twice")
+	soakDuration = flag.Duration("soak.duration", 10*time.Minute, "how long TestSoak causes faults; it always causes each kind")
 	soakSeed     = flag.Uint64("soak.seed", 1, "decides TestSoak's faults and the content of its streams")
 )
 
-// The replica and the agent that are never killed, so that a leak has time to show.
+// The replica and the agent that are never killed, nor upgraded in the second half, so that a leak has time to show.
 var survivors = map[component]string{server: lab.Cloud1, agent: lab.EdgeA}
 
 type soak struct {
@@ -66,6 +67,12 @@ var faults = []fault{
 	{(*soak).restartWithoutAPIServer, true},
 }
 
+var upgrades = []fault{
+	{func(s *soak) string { return s.upgrade("servers upgraded", server) }, false},
+	{func(s *soak) string { return s.upgrade("agents upgraded", agent) }, false},
+	{func(s *soak) string { return s.upgrade("servers and agents upgraded", server, agent) }, false},
+}
+
 // TestSoak is run by "make soak".
 func TestSoak(t *testing.T) {
 	begin(t)
@@ -85,15 +92,16 @@ func TestSoak(t *testing.T) {
 		T: t, random: rand.New(rand.NewPCG(*soakSeed, 0)), traffic: newSoakTraffic(*soakSeed, lab.Cloud1, lab.Cloud2),
 		killed: map[types.UID]bool{}, certificates: map[component]map[string]bool{server: {}, agent: {}}, outcomes: map[string]*faultOutcome{},
 	}
-	pods := slices.Concat(readyPods(t, server, survivors[server]), readyPods(t, agent, survivors[agent]))
 	s.noteCertificates()
 	kubectl(t, "annotate", "--overwrite", "--namespace", lab.Namespace, "secret", "culvert-ca", "culvert.dev/rotate="+time.Now().String())
 	defer s.report()
 
-	// The first round starts whatever is started only once, so "before" is measured after it.
-	first := s.rounds(0)
+	first := s.rounds(*soakDuration/2, slices.Concat(faults, upgrades))
+	pods := slices.Concat(readyPods(t, server, survivors[server]), readyPods(t, agent, survivors[agent]))
+	// This round starts whatever a process starts only once, so "before" is measured after it.
+	first += s.rounds(0, faults)
 	before := s.footprints()
-	rest := s.rounds(*soakDuration - first)
+	rest := s.rounds(*soakDuration-first, faults)
 	after := s.footprints()
 	t.Logf("seed %d: faults for %s", *soakSeed, (first + rest).Round(time.Second))
 
@@ -111,7 +119,7 @@ func TestSoak(t *testing.T) {
 }
 
 // rounds causes every fault in a random order, and goes on so until the time is up.
-func (s *soak) rounds(duration time.Duration) (took time.Duration) {
+func (s *soak) rounds(duration time.Duration, faults []fault) (took time.Duration) {
 	check(s.T, cluster.Label(s.Context(), lab.Cloud2, map[string]string{lab.ControlPlaneLabel: ""}))
 	awaitLinked(s.T)
 	defer s.traffic.run(s.T)()
@@ -172,6 +180,30 @@ func (s *soak) cut(name, verdict string) string {
 	filterAgent(s.T, node, "meta l4proto tcp "+verdict)
 	time.Sleep(time.Second + time.Duration(s.random.Int64N(int64(5*time.Second))))
 	check(s.T, cluster.Site(node).Heal(s.Context()))
+	return name
+}
+
+// upgrade returns once the old pods have gone, and with them any stream that they had yet to cut.
+func (s *soak) upgrade(name string, components ...component) string {
+	began, values := time.Now(), currentValues
+	var old []corev1.Pod
+	for _, c := range components {
+		pods, err := cluster.Client.CoreV1().Pods(lab.Namespace).List(s.Context(), metav1.ListOptions{LabelSelector: "app.kubernetes.io/component=" + string(c)})
+		check(s.T, err)
+		old = append(old, pods.Items...)
+		values = append(values, "--set-string", fmt.Sprintf("%s.podAnnotations.soak=%d", c, len(values)))
+	}
+	upgradeNoWait(s.T, values...)
+	for _, pod := range old {
+		eventually(s.T, pod.Name+" to go", func() error {
+			_, err := cluster.Client.CoreV1().Pods(lab.Namespace).Get(s.Context(), pod.Name, metav1.GetOptions{})
+			return failsWith(err, "not found")
+		})
+	}
+	// A connection that was opening when an earlier fault killed a server may be reset only now.
+	if cut := s.raw.lastCut.Load(); cut != nil && cut.began.After(began) {
+		s.Errorf("%s, and %s", name, cut.story)
+	}
 	return name
 }
 

@@ -38,6 +38,12 @@ type rawTraffic struct {
 
 	downloads, uploads, cut, bad atomic.Int64
 	firstBad                     atomic.Pointer[string]
+	lastCut                      atomic.Pointer[cutTransfer]
+}
+
+type cutTransfer struct {
+	began time.Time
+	story string
 }
 
 // rawContent differs by node, so that a transfer to the wrong one shows.
@@ -91,9 +97,11 @@ func sendSlowly(conn net.Conn, content []byte) (sent bool) {
 
 // receive reads to the end, and reports whether that was a clean one after exactly the wanted bytes.
 func (r *rawTraffic) receive(conn net.Conn, want []byte, what string) bool {
+	began := time.Now()
 	got, err := io.ReadAll(conn)
 	switch {
 	case err != nil:
+		r.lastCut.Store(&cutTransfer{began, fmt.Sprintf("%s ended at %s after %d of %d bytes: %v", what, time.Now().Format(time.StampMilli), len(got), len(want), err)})
 		r.cut.Add(1)
 	case !bytes.Equal(got, want):
 		r.bad.Add(1)

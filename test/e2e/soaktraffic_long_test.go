@@ -25,7 +25,11 @@ import (
 // The soak's streams. Each switches from HTTP to an echo, learns which node
 // answered, and compares every byte that comes back with what it sent.
 
-const echoPort = 9400
+const (
+	echoPort = 9400
+	// plainLife is how long a stream at the HTTP door lasts. A replaced server cannot hand that over, but serves it to its end.
+	plainLife = 15 * time.Second
+)
 
 func serveEcho(t *testing.T, node string) {
 	t.Helper()
@@ -129,7 +133,8 @@ func (s *soakTraffic) longStream(ctx context.Context, l *lane) {
 	if err != nil {
 		return
 	}
-	for tick := time.Tick(100 * time.Millisecond); ; <-tick {
+	began, plain := time.Now(), l.dial != l.host
+	for tick := time.Tick(100 * time.Millisecond); !plain || time.Since(began) < plainLife; <-tick {
 		sent := time.Now()
 		if err := stream.echo(32 << 10); ctx.Err() != nil {
 			return
