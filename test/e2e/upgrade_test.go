@@ -85,9 +85,11 @@ func runThroughUpgrades(t *testing.T, hosts []string, execByAddress, execByName 
 		callers = append(callers, serviceCallers(t)...)
 	}
 	streams := startStreams(t, lab.EdgeA)
+	// Beside three replicas, two cores cannot start twenty processes a second, and containerd's queue only grows.
+	pace := 100 * time.Millisecond * time.Duration(min(len(hosts), 2))
 	for _, stop := range []func(){
-		keepTrying(t, "an exec by address", 100*time.Millisecond, execByAddress),
-		keepTrying(t, "an exec by name", 100*time.Millisecond, execByName),
+		keepTrying(t, "an exec by address", pace, execByAddress),
+		keepTrying(t, "an exec by name", pace, execByName),
 		keepTrying(t, "an echo by port-forward", 100*time.Millisecond, streams.forwarded),
 		keepAsking(t, callers),
 	} {
