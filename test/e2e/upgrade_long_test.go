@@ -143,6 +143,9 @@ func (u *upgradeRun) testNewMember(t *testing.T) {
 }
 
 func (u *upgradeRun) testOutputIsKept(t *testing.T) {
+	// A counter has no series before its first event, and the old server signed the new one's certificate.
+	request := draftCSR(t, clientFor(t, cluster.Node(lab.EdgeB).Kubeconfig()), lab.EdgeA).file(t)
+	wantVerdict(t, request, "Denied:OtherNode")
 	check(t, kept(t, u.output, u.outputOf(t, u.current)))
 }
 
