@@ -85,12 +85,11 @@ func runThroughUpgrades(t *testing.T, hosts []string, execByAddress, execByName 
 		callers = append(callers, serviceCallers(t)...)
 	}
 	streams := startStreams(t, lab.EdgeA)
-	// Beside three replicas, two cores cannot start twenty processes a second, and containerd's queue only grows.
-	pace := 100 * time.Millisecond * time.Duration(min(len(hosts), 2))
+	const pace = 100 * time.Millisecond
 	for _, stop := range []func(){
 		keepTrying(t, "an exec by address", pace, execByAddress),
 		keepTrying(t, "an exec by name", pace, execByName),
-		keepTrying(t, "an echo by port-forward", 100*time.Millisecond, streams.forwarded),
+		keepTrying(t, "an echo by port-forward", pace, streams.forwarded),
 		keepAsking(t, callers),
 	} {
 		defer stop()

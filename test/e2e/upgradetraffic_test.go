@@ -25,24 +25,27 @@ import (
 
 // What must not notice an upgrade.
 
-// keepTrying calls try at a steady pace, each time regardless of the last, until stop. Every call must succeed.
+// keepTrying calls try at a steady pace, without waiting for the last, until stop. Every call must succeed.
+// Only so many run at once: on two busy cores, containerd's queue of processes to start would else grow for ever.
 func keepTrying(t *testing.T, what string, pace time.Duration, try func() error) (stop func()) {
-	const shown = 5
+	const shown, atOnce = 5, 6
 	var tries sync.WaitGroup
 	var failures atomic.Int64
 	ctx, cancel := context.WithCancel(t.Context())
 	tries.Go(func() {
-		count := 0
+		count, began, running := 0, time.Now(), make(chan struct{}, atOnce)
 		for tick := time.Tick(pace); ctx.Err() == nil; <-tick {
 			count++
+			running <- struct{}{}
 			tries.Go(func() {
+				defer func() { <-running }()
 				began := time.Now()
 				if err := try(); err != nil && t.Context().Err() == nil && failures.Add(1) <= shown {
 					fail(t, fmt.Errorf("%s at %s failed after %s: %w", what, began.Format(time.StampMilli), time.Since(began), err))
 				}
 			})
 		}
-		t.Logf("%s was tried %d times, and failed %d", what, count, failures.Load())
+		t.Logf("%s was tried %d times in %s, and failed %d", what, count, time.Since(began).Round(time.Second), failures.Load())
 	})
 	t.Cleanup(tries.Wait)
 	return func() {
