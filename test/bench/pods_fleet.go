@@ -132,6 +132,7 @@ func (p *podsRun) askPod(ctx context.Context, address netip.Addr, dialLimit time
 // measureChurn replaces pods at a steady rate, and times every fifth new one. The slowest
 // has the target too, as a server may be slow only now and then.
 func (p *podsRun) measureChurn(ctx context.Context) error {
+	const churnTime = 25 * time.Second
 	const perSecond, state = 20, " while 20 pods a second are replaced"
 	log.Print("pods: churn")
 	fresh := p.row("A new pod among 100,000 answers,"+state, "s", report.AtMost(1))
@@ -153,7 +154,7 @@ func (p *podsRun) measureChurn(ctx context.Context) error {
 	}
 	start, pace := time.Now(), rate.NewLimiter(perSecond, 1)
 	used, err := p.cpuDuring(func() error {
-		return fleet.Each(ctx, int(twoHeartbeats*perSecond/time.Second), func(ctx context.Context, i int) error {
+		return fleet.Each(ctx, int(churnTime*perSecond/time.Second), func(ctx context.Context, i int) error {
 			return errors.Join(pace.Wait(ctx), replace(ctx, i))
 		})
 	})
@@ -163,8 +164,8 @@ func (p *podsRun) measureChurn(ctx context.Context) error {
 		return err
 	}
 	p.row("A new pod among 100,000 answers,"+state+": the slowest", "s", report.AtMost(1)).Add(report.Subject, slices.Max(fresh.Samples[report.Subject]))
-	if took > twoHeartbeats*11/10 {
-		return fmt.Errorf("replacing pods took %s, not %s: the machine is too busy", took, twoHeartbeats)
+	if took > churnTime*11/10 {
+		return fmt.Errorf("replacing pods took %s, not %s: the machine is too busy", took, churnTime)
 	}
 	p.row("10,000 agents, 100,000 pods: the server's CPU"+state, "millicores").Add(report.Subject, milliseconds(used)/took.Seconds())
 	p.row("10,000 agents, 100,000 pods: the server's resident memory after 25 s of that", "MiB").Add(report.Subject, mebibytes(resident))
