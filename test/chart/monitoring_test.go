@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -65,7 +66,7 @@ func TestServiceMonitorLeadsToTheServers(t *testing.T) {
 	want(t, "port", service.Spec.Ports[0].Port, 20004)
 
 	plain, selector := render(t, ""), labels.SelectorFromSet(monitor.Spec.Selector.MatchLabels)
-	want(t, "pods", service.Spec.Selector, get[*corev1.Service](t, plain, "culvert").Spec.Selector)
+	want(t, "pods", service.Spec.Selector, get[*appsv1.DaemonSet](t, plain, "culvert-server").Spec.Selector.MatchLabels)
 	for _, each := range append(all[*corev1.Service](plain), &service) {
 		want(t, "scraping "+each.Name, selector.Matches(labels.Set(each.Labels)), each == &service)
 	}

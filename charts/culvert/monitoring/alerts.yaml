@@ -19,7 +19,7 @@ groups:
           description: The apiserver on that host cannot reach edge nodes. Run "kubectl culvert check".
 
       - alert: CulvertReplicasApart
-        expr: culvert_server_replicas < scalar(count(culvert_server_replicas)) - 1
+        expr: culvert_server_replicas < scalar(count(count by (instance) (culvert_server_replicas))) - 1
         for: 10m
         labels: {severity: warning}
         annotations:

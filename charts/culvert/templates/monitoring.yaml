@@ -16,7 +16,8 @@ spec:
   clusterIP: None
   # An unready replica is the one worth looking at.
   publishNotReadyAddresses: true
-  {{- pick (include "culvert.serverSelector" . | fromYaml) "selector" | toYaml | nindent 2 }}
+  selector:
+    {{- include "culvert.labels" "server" | nindent 4 }}
   ports:
     - name: metrics
       protocol: TCP

@@ -25,7 +25,7 @@ func (f *facts) diagnoseRevoked(d *diagnosis) []string {
 	listed, err := nodeapi.ParseRevoked(f.revokedList)
 	if name := f.culvert.Flags.Value("revoked-configmap"); name != "" && err != nil {
 		d.add(failed, "RevokedListUnreadable", "", fmt.Sprintf("a server that starts will link no node, as it cannot read ConfigMap %s: %v", name, err),
-			"run helm upgrade with --reuse-values, which restores it")
+			"run helm upgrade with --reuse-values, which restores it; after an edit by hand, Helm 4 needs --force-conflicts too")
 	}
 	flagged, _ := nodeapi.ParseRevoked(map[string]string{nodeapi.RevokedKey: strings.Join(f.culvert.Flags["revoked-nodes"], ",")})
 	return append(listed, flagged...)
