@@ -144,7 +144,8 @@ func TestLongOwnCA(t *testing.T) {
 		return errors.Join(cluster.Client.CoreV1().Secrets(lab.Namespace).Delete(ctx, name, metav1.DeleteOptions{}),
 			lab.Await(ctx, "every agent to be linked", checkLinked))
 	})
-	upgradeNoWait(t, "--set", "certificates.caSecret="+name)
+	upgrade(t, "--set", "certificates.caSecret="+name)
+	replacePod(t, server, lab.Cloud1) // The old server signed this one's certificate, with the old CA.
 	awaitLog(t, server, lab.Cloud1, "waiting for your CA", name)
 	first, _ := putCA(t, name)
 	awaitLinked(t)
