@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -98,11 +99,22 @@ func replacePod(t *testing.T, c component, node string) *corev1.Pod {
 	t.Helper()
 	old := awaitPod(t, c, node, running)
 	check(t, cluster.Client.CoreV1().Pods(lab.Namespace).Delete(t.Context(), old.Name, metav1.DeleteOptions{}))
+	if c == agent {
+		stopAgentNow(t, node)
+	}
 	eventually(t, old.Name+" to go", func() error {
 		_, err := cluster.Client.CoreV1().Pods(lab.Namespace).Get(t.Context(), old.Name, metav1.GetOptions{})
 		return failsWith(err, "not found")
 	})
 	return awaitPod(t, c, node, running)
+}
+
+// stopAgentNow is for a pod that was just deleted. Its kubelet may be so slow to stop it that the next one takes its link over.
+// A server would not do: it drains for seconds, and the kubelet's signal would be its second.
+func stopAgentNow(t *testing.T, node string) {
+	t.Helper()
+	_, err := cluster.Node(node).Signal("culvert-agent", syscall.SIGTERM)
+	check(t, err)
 }
 
 // sameProcess checks that a pod seen earlier is still there, and has not restarted since.

@@ -166,6 +166,9 @@ func renewAgents(t *testing.T) {
 	t.Helper()
 	check(t, cluster.Client.CoreV1().Pods(lab.Namespace).DeleteCollection(t.Context(), metav1.DeleteOptions{},
 		metav1.ListOptions{LabelSelector: "app.kubernetes.io/component=agent"}))
+	for _, node := range linkedEdges {
+		stopAgentNow(t, node)
+	}
 	awaitLinked(t)
 }
 
