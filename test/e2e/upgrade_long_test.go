@@ -335,3 +335,16 @@ func (u *upgradeRun) outputOf(t *testing.T, r tree) []feature {
 	t.Helper()
 	return append(pluginJSON(t, r, u.shop), servedMetrics(t, u.shop)...)
 }
+
+// TestLongHandOver has one control-plane host, and edge-a's link goes through the apiserver.
+func TestLongHandOver(t *testing.T) {
+	begin(t)
+	t.Run("a bad release strands nobody", testBadReleases)
+	awaitLinked(t)
+	t.Run("streams and new requests notice nothing", func(t *testing.T) {
+		byNameFromHost := hostCallers(t, lab.Cloud1)[2]
+		runThroughUpgrades(t, []string{lab.Cloud1}, execThroughAPIServer(t, lab.EdgeA), byNameFromHost.exec)
+	})
+	awaitLinked(t)
+	t.Run("a host that shuts down is not held up", testShutdown)
+}

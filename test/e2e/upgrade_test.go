@@ -20,19 +20,6 @@ import (
 	"culvert.dev/culvert/test/lab"
 )
 
-// TestUpgrades has one control-plane host, and edge-a's link goes through the apiserver.
-func TestUpgrades(t *testing.T) {
-	begin(t)
-	t.Run("a bad release strands nobody", testBadReleases)
-	awaitLinked(t)
-	t.Run("streams and new requests notice nothing", func(t *testing.T) {
-		byNameFromHost := hostCallers(t, lab.Cloud1)[2]
-		runThroughUpgrades(t, []string{lab.Cloud1}, execThroughAPIServer(t, lab.EdgeA), byNameFromHost.exec)
-	})
-	awaitLinked(t)
-	t.Run("a host that shuts down is not held up", testShutdown)
-}
-
 // helm runs a command on the release.
 func helm(t *testing.T, command string, args ...string) {
 	t.Helper()
