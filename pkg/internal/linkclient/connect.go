@@ -36,13 +36,9 @@ var errRecovered = errors.New("the link recovered")
 // connect tries each address once. It resumes the old session, unless the
 // purpose is to leave it.
 func (c *Client) connect(ctx context.Context, old *connection, s situation) (*connection, error) {
-	// Without addresses there is no trust bundle either: the cause comes first.
-	addresses, err := c.options.Addresses()
+	addresses, _, err := c.prerequisites()
 	if err != nil {
 		return nil, err
-	}
-	if c.options.Identity.Current() == nil {
-		return nil, cmp.Or(c.options.Identity.Waiting(), errors.New("no certificate yet"))
 	}
 	c.updatePaths(addresses, old, s)
 	order := c.dialOrder(addresses, old, s)
@@ -81,6 +77,20 @@ func (c *Client) askedToMove() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.current.greeting.Draining
+}
+
+// prerequisites returns the servers and the certificate to show them, or what is missing.
+func (c *Client) prerequisites() ([]transport.Address, *tls.Certificate, error) {
+	// Without addresses there is no trust bundle either: the cause comes first.
+	addresses, err := c.options.Addresses()
+	if err != nil {
+		return nil, nil, err
+	}
+	ours := c.options.Identity.Current()
+	if ours == nil {
+		return nil, nil, cmp.Or(c.options.Identity.Waiting(), errors.New("no certificate yet"))
+	}
+	return addresses, ours, nil
 }
 
 // updatePaths keeps what is known of the path to each of the addresses, and forgets the rest.

@@ -1,10 +1,8 @@
 package linkclient
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"net"
 	"slices"
 	"time"
@@ -48,14 +46,9 @@ func (c *Client) Try(ctx context.Context) error {
 }
 
 func (c *Client) try(ctx context.Context) error {
-	addresses, err := c.options.Addresses()
+	addresses, ours, err := c.prerequisites()
 	if err != nil {
 		return err
-	}
-	identity := c.options.Identity
-	ours := identity.Current()
-	if ours == nil {
-		return cmp.Or(identity.Waiting(), errors.New("no certificate yet"))
 	}
 	c.updatePaths(addresses, nil, situation{})
 	dial := func(ctx context.Context, address transport.Address) (net.Conn, error) {
@@ -64,7 +57,7 @@ func (c *Client) try(ctx context.Context) error {
 	if failures := newDialOrder(dial, addresses).try(ctx, func(address transport.Address, conn net.Conn) error {
 		ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 		defer cancel()
-		err := link.Try(ctx, tls.Client(conn, pki.ClientTLS(identity, address.ServerName(), "")), c.options.Hello)
+		err := link.Try(ctx, tls.Client(conn, pki.ClientTLS(c.options.Identity, address.ServerName(), "")), c.options.Hello)
 		if c.paths[address].failed(err); err != nil {
 			return c.explain(err, ours)
 		}

@@ -163,9 +163,13 @@ func (p *replica) learn(news announcement) {
 }
 
 func (p *replica) ids() map[id]struct{} {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
 	ids := map[id]struct{}{}
-	for _, news := range p.known() {
-		ids[parseWireName(news.Node)] = struct{}{}
+	for _, rows := range p.agents {
+		for _, row := range rows {
+			ids[row.value.id] = struct{}{}
+		}
 	}
 	return ids
 }

@@ -184,10 +184,7 @@ func (r *Registry) Recall(ctx context.Context, perSecond float64) {
 			r.recall(e)
 			redialling[e] = time.Now()
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(recallPause):
-		}
+		sleep(ctx, recallPause)
 	}
 }
 
